@@ -1,0 +1,124 @@
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use tensorferry_core::backend::{Event, Signal, Span, Stream};
+use tensorferry_core::{Error, MaybeSend, Result, crc32c};
+
+trait Job: FnOnce() -> Result<()> + MaybeSend {}
+impl<F: FnOnce() -> Result<()> + MaybeSend> Job for F {}
+
+/// Operations, and the event that follows them.
+struct Submission {
+    jobs: Vec<Box<dyn Job>>,
+    done: Arc<Signal>,
+}
+
+impl Submission {
+    fn run(self) {
+        let run_all = || self.jobs.into_iter().try_for_each(|job| job());
+        let outcome = catch_unwind(AssertUnwindSafe(run_all));
+        self.done.finish(
+            outcome.unwrap_or_else(|panic| Err(Error::from_panic("a CPU stream's job", &*panic))),
+        );
+    }
+}
+
+pub(crate) struct CpuStream {
+    jobs: Vec<Box<dyn Job>>,
+    /// `None` where there are no threads.
+    worker: Option<(mpsc::Sender<Submission>, JoinHandle<()>)>,
+}
+
+impl CpuStream {
+    pub fn new() -> Self {
+        #[cfg(not(target_family = "wasm"))]
+        let worker = {
+            let (sender, receiver) = mpsc::channel();
+            let thread = std::thread::Builder::new().name("ferry-stream".into());
+            thread
+                .spawn(|| receiver.into_iter().for_each(Submission::run))
+                .ok()
+                .map(|thread| (sender, thread))
+        };
+        #[cfg(target_family = "wasm")]
+        let worker = None;
+        Self { jobs: Vec::new(), worker }
+    }
+
+    fn queue(&mut self, job: impl FnOnce() + MaybeSend + 'static) -> Result<()> {
+        self.jobs.push(Box::new(|| {
+            job();
+            Ok(())
+        }));
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for the copies of [`Stream`].
+    unsafe fn copy(&mut self, src: &Span, dst: &Span) -> Result<()> {
+        let (src, dst) = (src.clone(), dst.clone());
+        // SAFETY: the caller rules out conflicting accesses until the next event is done.
+        self.queue(move || unsafe { dst.host_bytes_mut().copy_from_slice(src.host_bytes()) })
+    }
+}
+
+// SAFETY: each job touches only its spans, and has ended when its submission's signal finishes.
+unsafe impl Stream for CpuStream {
+    unsafe fn copy_to_device(&mut self, src: &Span, dst: &Span) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { self.copy(src, dst) }
+    }
+
+    unsafe fn copy_to_host(&mut self, src: &Span, dst: &Span) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { self.copy(src, dst) }
+    }
+
+    unsafe fn copy_on_device(&mut self, src: &Span, dst: &Span) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { self.copy(src, dst) }
+    }
+
+    unsafe fn zero(&mut self, dst: &Span) -> Result<()> {
+        let dst = dst.clone();
+        // SAFETY: the caller rules out conflicting accesses until the next event is done.
+        self.queue(move || unsafe { dst.host_bytes_mut() }.fill(0))
+    }
+
+    unsafe fn checksum(&mut self, src: &Span, dst: &Span) -> Result<()> {
+        let (src, dst) = (src.clone(), dst.clone());
+        // SAFETY: the caller rules out conflicting accesses until the next event is done.
+        self.queue(move || unsafe {
+            dst.host_bytes_mut().copy_from_slice(&crc32c(src.host_bytes()).to_le_bytes())
+        })
+    }
+
+    fn wait(&mut self, event: &Arc<dyn Event>) -> Result<()> {
+        let event = event.clone();
+        self.queue(move || event.block())
+    }
+
+    fn signal(&mut self) -> Arc<dyn Event> {
+        let done = Arc::new(Signal::default());
+        let submission = Submission { jobs: std::mem::take(&mut self.jobs), done: done.clone() };
+        match &self.worker {
+            Some((sender, _)) => sender.send(submission).unwrap_or_else(|unsent| unsent.0.run()),
+            None => submission.run(),
+        }
+        done
+    }
+}
+
+impl Drop for CpuStream {
+    fn drop(&mut self) {
+        if let Some((sender, thread)) = self.worker.take() {
+            drop(sender);
+            if thread.thread().id() != std::thread::current().id() {
+                // Jobs catch their own panics, so there is nothing to report.
+                drop(thread.join());
+            }
+        }
+    }
+}

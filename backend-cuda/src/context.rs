@@ -1,0 +1,108 @@
+//! A card, and its primary context, which other CUDA code in the process shares.
+
+use std::ffi::CStr;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUevent};
+use parking_lot::Mutex;
+use tensorferry_core::{MemoryInfo, Result};
+
+use crate::driver::{self, Handle, call};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Card(pub CUdevice);
+
+impl Card {
+    pub fn count() -> Result<usize> {
+        driver::start()?;
+        let mut count = 0;
+        // SAFETY: the driver is started, and `count` outlives the call.
+        unsafe { call!(cuDeviceGetCount(&mut count)) }?;
+        Ok(count as usize)
+    }
+
+    pub fn get(ordinal: usize) -> Result<Self> {
+        driver::start()?;
+        let mut device = 0;
+        // SAFETY: the driver is started, and checks the ordinal.
+        unsafe { call!(cuDeviceGet(&mut device, ordinal.try_into().unwrap_or(-1))) }?;
+        Ok(Self(device))
+    }
+
+    pub fn name(self) -> Result<String> {
+        let mut name = [0u8; 256];
+        // SAFETY: the length is the buffer's.
+        unsafe { call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, self.0)) }?;
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    pub fn attribute(self, attribute: CUdevice_attribute) -> Result<i32> {
+        let mut value = 0;
+        // SAFETY: `value` outlives the call.
+        unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, self.0)) }?;
+        Ok(value)
+    }
+
+    pub fn has(self, attribute: CUdevice_attribute) -> bool {
+        self.attribute(attribute).is_ok_and(|value| value != 0)
+    }
+
+    pub fn is_integrated(self) -> bool {
+        self.has(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)
+    }
+}
+
+pub(crate) struct Context {
+    pub card: Card,
+    /// Events that are free to be recorded again.
+    pub spare_events: Mutex<Vec<Handle<CUevent>>>,
+    raw: Handle<CUcontext>,
+}
+
+impl Context {
+    pub fn retain(card: Card) -> Result<Arc<Self>> {
+        let mut raw = null_mut();
+        // SAFETY: `raw` outlives the call, and `drop` releases what it retains.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut raw, card.0)) }?;
+        Ok(Arc::new(Self { card, spare_events: Mutex::default(), raw: Handle(raw) }))
+    }
+
+    /// Runs `calls` with this context current, and leaves the thread's own as it was.
+    pub fn enter<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        // SAFETY: the context is retained.
+        unsafe { call!(cuCtxPushCurrent_v2(self.raw.0)) }?;
+        let outcome = calls();
+        // SAFETY: this pops what was pushed above. If it fails the context is gone, which `calls` saw.
+        drop(unsafe { call!(cuCtxPopCurrent_v2(&mut null_mut())) });
+        outcome
+    }
+
+    /// As `enter`, for a destructor, which has nobody to return an error to.
+    pub fn clean_up(&self, calls: impl FnOnce() -> Result<()>) {
+        if let Err(error) = self.enter(calls) {
+            log::warn!("could not release a CUDA resource: {error}");
+        }
+    }
+
+    pub fn memory(&self) -> Result<MemoryInfo> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: both outlive the call.
+        self.enter(|| unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) })?;
+        Ok(MemoryInfo::new(free as u64, total as u64))
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        let events = std::mem::take(self.spare_events.get_mut());
+        // SAFETY: spare events have no other holder.
+        self.clean_up(|| {
+            events.iter().try_for_each(|event| unsafe { call!(cuEventDestroy_v2(event.0)) })
+        });
+        // SAFETY: everything made in the context held a reference to `self`, and is gone.
+        if let Err(error) = unsafe { call!(cuDevicePrimaryCtxRelease_v2(self.card.0)) } {
+            log::warn!("could not release the CUDA context: {error}");
+        }
+    }
+}

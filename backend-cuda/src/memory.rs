@@ -1,0 +1,143 @@
+//! Device memory and pinned host memory, region by region.
+
+use std::ffi::c_void;
+use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
+
+use cudarc::driver::sys::{CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_PORTABLE};
+use tensorferry_core::backend::{AddressSpace, Allocator, HostAllocator, Region};
+use tensorferry_core::{Error, ErrorKind, KIB, MIB, Result};
+
+use crate::context::Context;
+use crate::driver::{Handle, call};
+use crate::mapping;
+
+/// Runs a driver call when it is dropped.
+struct Release<F: Fn() -> Result<()>>(Arc<Context>, F);
+
+impl<F: Fn() -> Result<()>> Drop for Release<F> {
+    fn drop(&mut self) {
+        self.0.clean_up(&self.1);
+    }
+}
+
+pub(crate) struct DeviceAllocator {
+    context: Arc<Context>,
+    page_size: Option<u64>,
+}
+
+impl DeviceAllocator {
+    pub fn new(context: Arc<Context>) -> Result<Self> {
+        Ok(Self { page_size: mapping::page_size(&context)?, context })
+    }
+}
+
+// SAFETY: `cuMemAlloc` aligns to 256 bytes, and each region keeps the context alive.
+unsafe impl Allocator for DeviceAllocator {
+    fn name(&self) -> &str {
+        "cuda"
+    }
+
+    fn granularity(&self) -> u64 {
+        512
+    }
+
+    fn allocate(&self, size: u64) -> Result<Region> {
+        let mut address = 0;
+        // SAFETY: `address` outlives the call.
+        self.context.enter(|| unsafe { call!(cuMemAlloc_v2(&mut address, size as usize)) })?;
+        // SAFETY: this runs once, after the region's last use.
+        let free = move || unsafe { call!(cuMemFree_v2(address)) };
+        Ok(Region::on_device(address, size, Release(self.context.clone(), free)))
+    }
+
+    fn page_size(&self) -> Option<u64> {
+        self.page_size
+    }
+
+    fn reserve(&self, size: u64) -> Result<Box<dyn AddressSpace>> {
+        Ok(Box::new(mapping::Space::reserve(self.context.clone(), size)?))
+    }
+}
+
+pub(crate) struct PinnedAllocator(pub Arc<Context>);
+
+impl PinnedAllocator {
+    const PAGE: u64 = 4 * KIB;
+
+    /// Several times faster than letting the driver allocate, which faults small pages in on one thread.
+    fn register(&self, size: u64) -> Result<Region> {
+        let pages = HostAllocator::new("cuda-pinned").allocate(size)?.span();
+        // SAFETY: the pages are new, and nobody else has them.
+        let bytes = unsafe { pages.host_bytes_mut() };
+        fault_in(bytes);
+        let start = NonNull::from(bytes).cast::<u8>();
+        let raw = Handle(start.as_ptr().cast::<c_void>());
+        // SAFETY: the pages stay mapped until after they are unregistered.
+        self.0.enter(|| unsafe {
+            call!(cuMemHostRegister_v2(raw.0, size as usize, CU_MEMHOSTREGISTER_PORTABLE))
+        })?;
+        // SAFETY: this runs once, after the region's last use.
+        let unregister = move || unsafe { call!(cuMemHostUnregister({ raw }.0)) };
+        // SAFETY: the pages are zeroed host memory, and the owner drops them last.
+        Ok(unsafe { Region::on_host(start, size, (Release(self.0.clone(), unregister), pages)) })
+    }
+
+    fn allocate_in_driver(&self, size: u64) -> Result<Region> {
+        let mut raw = Handle(null_mut());
+        // SAFETY: `raw` outlives the call.
+        self.0.enter(|| unsafe {
+            call!(cuMemHostAlloc(&mut raw.0, size as usize, CU_MEMHOSTALLOC_PORTABLE))
+        })?;
+        let start = NonNull::new(raw.0.cast::<u8>());
+        let start =
+            start.ok_or_else(|| Error::new(ErrorKind::Backend, "cuMemHostAlloc gave null"))?;
+        // SAFETY: the driver gave `size` bytes, which are freed once, after the region's last use.
+        unsafe {
+            start.write_bytes(0, size as usize);
+            let free = move || call!(cuMemFreeHost({ raw }.0));
+            Ok(Region::on_host(start, size, Release(self.0.clone(), free)))
+        }
+    }
+}
+
+fn fault_in(bytes: &mut [u8]) {
+    const LEAST_SHARE: usize = 4 * MIB as usize;
+    const MAX_THREADS: usize = 8;
+    let touch = |share: &mut [u8]| {
+        for byte in share.iter_mut().step_by(PinnedAllocator::PAGE as usize) {
+            // SAFETY: a reference is valid to write. Volatile, since the byte is zero already.
+            unsafe { std::ptr::write_volatile(byte, 0) };
+        }
+    };
+    if bytes.len() <= LEAST_SHARE {
+        return touch(bytes);
+    }
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+    let share = bytes.len().div_ceil(threads).next_multiple_of(LEAST_SHARE);
+    std::thread::scope(|scope| {
+        for share in bytes.chunks_mut(share) {
+            // A share that gets no thread is faulted in by the driver.
+            drop(std::thread::Builder::new().spawn_scoped(scope, move || touch(share)));
+        }
+    });
+}
+
+// SAFETY: both ways give whole, fresh pages, and each region keeps the context alive.
+unsafe impl Allocator for PinnedAllocator {
+    fn name(&self) -> &str {
+        "cuda-pinned"
+    }
+
+    fn granularity(&self) -> u64 {
+        Self::PAGE
+    }
+
+    fn allocate(&self, size: u64) -> Result<Region> {
+        match self.register(size) {
+            // Some systems cannot register memory, but can allocate it pinned.
+            Err(error) if error.kind() == ErrorKind::Backend => self.allocate_in_driver(size),
+            outcome => outcome,
+        }
+    }
+}

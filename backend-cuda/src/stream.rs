@@ -1,0 +1,151 @@
+use std::any::Any;
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::task::Poll;
+
+use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
+use tensorferry_core::backend::{Event, Signal, Span, Stream};
+use tensorferry_core::{Error, ErrorKind, Result};
+
+use crate::checksum::Checksum;
+use crate::context::Context;
+use crate::driver::{self, Handle, api, call};
+
+pub(crate) struct CudaStream {
+    context: Arc<Context>,
+    raw: Handle<CUstream>,
+    checksum: Arc<Checksum>,
+    checksum_slot: u64,
+}
+
+impl CudaStream {
+    pub fn new(context: Arc<Context>, checksum: Arc<Checksum>) -> Result<Self> {
+        // Non-blocking, so that other code's work on the default stream does not serialise ours.
+        let (mut raw, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: `raw` outlives the call.
+        context.enter(|| unsafe { call!(cuStreamCreate(&mut raw, flags)) })?;
+        Ok(Self { context, raw: Handle(raw), checksum_slot: checksum.next_slot(), checksum })
+    }
+
+    fn record(&self) -> Result<CudaEvent> {
+        let spare = self.context.spare_events.lock().pop();
+        // SAFETY: the event is new or spare, so nothing waits for its earlier recording.
+        self.context.enter(|| unsafe {
+            let mut raw = spare.unwrap_or(Handle(null_mut()));
+            if spare.is_none() {
+                // A thread that waits for it sleeps, where by default it would spin.
+                let flags = CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
+                    | CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+                call!(cuEventCreate(&mut raw.0, flags))?;
+            }
+            let event = CudaEvent { context: self.context.clone(), raw };
+            call!(cuEventRecord(raw.0, self.raw.0)).map(|()| event)
+        })
+    }
+}
+
+fn host_pointer(span: &Span) -> *mut c_void {
+    span.host_pointer().unwrap_or(null_mut()).cast()
+}
+
+// SAFETY: each call covers exactly its spans, and an event follows all earlier work on its stream.
+unsafe impl Stream for CudaStream {
+    unsafe fn copy_to_device(&mut self, src: &Span, dst: &Span) -> Result<()> {
+        let (from, len) = (host_pointer(src), src.size() as usize);
+        // SAFETY: the caller vouches for the spans.
+        self.context
+            .enter(|| unsafe { call!(cuMemcpyHtoDAsync_v2(dst.address(), from, len, self.raw.0)) })
+    }
+
+    unsafe fn copy_to_host(&mut self, src: &Span, dst: &Span) -> Result<()> {
+        let (to, len) = (host_pointer(dst), src.size() as usize);
+        // SAFETY: the caller vouches for the spans.
+        self.context
+            .enter(|| unsafe { call!(cuMemcpyDtoHAsync_v2(to, src.address(), len, self.raw.0)) })
+    }
+
+    unsafe fn copy_on_device(&mut self, src: &Span, dst: &Span) -> Result<()> {
+        let len = src.size() as usize;
+        // SAFETY: the caller vouches for the spans.
+        self.context.enter(|| unsafe {
+            call!(cuMemcpyDtoDAsync_v2(dst.address(), src.address(), len, self.raw.0))
+        })
+    }
+
+    unsafe fn zero(&mut self, dst: &Span) -> Result<()> {
+        let words = dst.size() as usize / 4;
+        // SAFETY: the caller vouches for the span, which is aligned to words.
+        self.context
+            .enter(|| unsafe { call!(cuMemsetD32Async(dst.address(), 0, words, self.raw.0)) })
+    }
+
+    unsafe fn checksum(&mut self, src: &Span, dst: &Span) -> Result<()> {
+        // SAFETY: the caller vouches for the spans.
+        self.context.enter(|| unsafe {
+            self.checksum.queue(self.raw.0, self.checksum_slot, src, host_pointer(dst))
+        })
+    }
+
+    fn wait(&mut self, event: &Arc<dyn Event>) -> Result<()> {
+        let Some(event) = (&**event as &dyn Any).downcast_ref::<CudaEvent>() else {
+            event.block();
+            return Ok(());
+        };
+        // SAFETY: both handles are alive. The driver notes the recording now, so the event can be reused.
+        self.context.enter(|| unsafe { call!(cuStreamWaitEvent(self.raw.0, event.raw.0, 0)) })
+    }
+
+    fn signal(&mut self) -> Arc<dyn Event> {
+        match self.record() {
+            Ok(event) => Arc::new(event),
+            Err(error) => {
+                log::warn!("waiting for a stream, for want of an event: {error}");
+                // SAFETY: the stream is alive.
+                let ended =
+                    self.context.enter(|| unsafe { call!(cuStreamSynchronize(self.raw.0)) });
+                Arc::new(Signal::finished(ended.map_err(lost)))
+            }
+        }
+    }
+}
+
+impl Drop for CudaStream {
+    fn drop(&mut self) {
+        // SAFETY: this is the stream's only holder.
+        self.context.clean_up(|| unsafe { call!(cuStreamDestroy_v2(self.raw.0)) });
+    }
+}
+
+/// CUDA reports a fault in queued work only by failing the whole context.
+fn lost(error: Error) -> Error {
+    Error::new(ErrorKind::DeviceLost, format!("the CUDA device is lost: {error}"))
+}
+
+struct CudaEvent {
+    context: Arc<Context>,
+    raw: Handle<CUevent>,
+}
+
+impl Event for CudaEvent {
+    fn status(&self) -> Poll<Result<()>> {
+        // SAFETY: the event is alive.
+        match self.context.enter(|| Ok(unsafe { api::cuEventQuery(self.raw.0) })) {
+            Ok(CUresult::CUDA_ERROR_NOT_READY) => Poll::Pending,
+            result => Poll::Ready(
+                result.and_then(|result| driver::check("cuEventQuery", result)).map_err(lost),
+            ),
+        }
+    }
+
+    fn block(&self) {
+        // SAFETY: the event is alive. An error shows again in `status`.
+        drop(self.context.enter(|| unsafe { call!(cuEventSynchronize(self.raw.0)) }));
+    }
+}
+
+impl Drop for CudaEvent {
+    fn drop(&mut self) {
+        self.context.spare_events.lock().push(self.raw);
+    }
+}

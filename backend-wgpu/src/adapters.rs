@@ -1,0 +1,90 @@
+//! Lists wgpu's adapters, and opens them.
+
+use std::sync::Arc;
+
+use tensorferry_core::backend::{BoxFuture, Executor, Platform};
+use tensorferry_core::{DeviceId, DeviceInfo, DeviceKind, Error, ErrorKind, PlatformId, Result};
+use wgpu::{Adapter, Backend, DeviceType};
+
+use crate::WgpuExecutor;
+use crate::context::Context;
+
+pub(crate) struct WgpuPlatform;
+
+impl Platform for WgpuPlatform {
+    fn id(&self) -> PlatformId {
+        PlatformId::WGPU
+    }
+
+    fn devices(&self) -> BoxFuture<'_, Result<Vec<DeviceInfo>>> {
+        Box::pin(async { Ok(adapters().await?.iter().enumerate().map(describe).collect()) })
+    }
+
+    fn open(&self, ordinal: usize) -> BoxFuture<'_, Result<Arc<dyn Executor>>> {
+        Box::pin(async move {
+            let adapter = adapters().await?.into_iter().nth(ordinal);
+            let adapter =
+                adapter.ok_or_else(|| unavailable(format!("adapter {ordinal} has gone")))?;
+            Ok(Arc::new(WgpuExecutor(Context::open(&adapter).await?)) as _)
+        })
+    }
+}
+
+fn describe((ordinal, adapter): (usize, &Adapter)) -> DeviceInfo {
+    let info = adapter.get_info();
+    let kind = if info.device_type == DeviceType::Cpu {
+        DeviceKind::Software
+    } else {
+        DeviceKind::Hardware
+    };
+    let name = format!("{} ({:?})", info.name, info.backend);
+    DeviceInfo::new(DeviceId::new(PlatformId::WGPU, ordinal), name, kind)
+}
+
+/// The adapters that can compute, best first.
+async fn adapters() -> Result<Vec<Adapter>> {
+    let mut adapters = all_adapters().await;
+    let found = adapters.len();
+    adapters.retain(|adapter| {
+        adapter.get_downlevel_capabilities().flags.contains(wgpu::DownlevelFlags::COMPUTE_SHADERS)
+    });
+    adapters.sort_by_cached_key(|adapter| {
+        let info = adapter.get_info();
+        let rank = match info.device_type {
+            DeviceType::DiscreteGpu => 0,
+            DeviceType::IntegratedGpu => 1,
+            DeviceType::VirtualGpu | DeviceType::Other => 2,
+            DeviceType::Cpu => 3,
+        };
+        (rank, info.backend == Backend::Gl, info.backend != Backend::Vulkan)
+    });
+    match (adapters.len(), found) {
+        (0, 0) => Err(unavailable("no Vulkan, Metal, DX12, GL or WebGPU adapter was found".into())),
+        (0, _) => Err(unavailable("no adapter has compute shaders".into())),
+        _ => Ok(adapters),
+    }
+}
+
+/// Natively this asks once: every listing of GL wraps one context in a lock of its own, so two
+/// would race. A browser's adapter opens only one device, so there it asks each time.
+async fn all_adapters() -> Vec<Adapter> {
+    let list = async || {
+        // The default turns the drivers' validation layers on in debug builds.
+        let flags = wgpu::InstanceFlags::empty();
+        let defaults = wgpu::InstanceDescriptor::new_without_display_handle();
+        let instance = wgpu::Instance::new(wgpu::InstanceDescriptor { flags, ..defaults });
+        (instance.enumerate_adapters(wgpu::Backends::all()).await, instance)
+    };
+    #[cfg(not(target_family = "wasm"))]
+    {
+        static LISTED: std::sync::OnceLock<(Vec<Adapter>, wgpu::Instance)> =
+            std::sync::OnceLock::new();
+        LISTED.get_or_init(|| pollster::block_on(list())).0.clone()
+    }
+    #[cfg(target_family = "wasm")]
+    list().await.0
+}
+
+fn unavailable(why: String) -> Error {
+    Error::new(ErrorKind::Unavailable, why)
+}

@@ -1,0 +1,106 @@
+//! An open wgpu device, with its errors turned into values.
+
+use std::pin::pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{Poll, Waker};
+
+use tensorferry_core::backend::{BoxFuture, Signal};
+use tensorferry_core::{Error, ErrorKind, MIB, Result};
+use wgpu::ErrorFilter;
+
+pub(crate) struct Context {
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub limits: wgpu::Limits,
+    pub device_type: wgpu::DeviceType,
+    lost: Arc<OnceLock<Error>>,
+}
+
+impl Context {
+    /// Regions are multiples of this.
+    pub const GRANULARITY: u64 = 4096;
+
+    pub async fn open(adapter: &wgpu::Adapter) -> Result<Arc<Self>> {
+        let (info, limits) = (adapter.get_info(), adapter.limits());
+        let descriptor = wgpu::DeviceDescriptor {
+            label: Some("tensorferry"),
+            required_limits: limits.clone(),
+            // The pool is ours. wgpu's own large blocks would be memory that the budget does not see.
+            memory_hints: wgpu::MemoryHints::Manual {
+                suballocated_device_memory_block_size: 4 * MIB..4 * MIB,
+            },
+            ..Default::default()
+        };
+        let (device, queue) = adapter.request_device(&descriptor).await.map_err(|error| {
+            Error::new(ErrorKind::Unavailable, format!("{} does not open: {error}", info.name))
+        })?;
+        let lost = Arc::new(OnceLock::new());
+        let noticed = lost.clone();
+        device.set_device_lost_callback(move |_, why| drop(noticed.set(lost_because(&why))));
+        // The default handler panics.
+        device.on_uncaptured_error(Arc::new(|error| log::error!("wgpu: {error}")));
+        Ok(Arc::new(Self { device, queue, limits, device_type: info.device_type, lost }))
+    }
+
+    pub fn is_software(&self) -> bool {
+        self.device_type == wgpu::DeviceType::Cpu
+    }
+
+    pub fn largest_buffer(&self) -> u64 {
+        self.limits.max_buffer_size / Self::GRANULARITY * Self::GRANULARITY
+    }
+
+    pub fn check_alive(&self) -> Result<()> {
+        self.lost.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Lets wgpu run the callbacks of finished work.
+    pub fn poll(&self, how: wgpu::PollType) {
+        // wgpu panics where it finds the device lost.
+        let poll = std::panic::AssertUnwindSafe(|| self.device.poll(how));
+        if let Err(panic) = std::panic::catch_unwind(poll) {
+            self.lost.get_or_init(|| lost_because(&Error::from_panic("wgpu", &*panic).to_string()));
+        }
+    }
+
+    /// Runs wgpu calls, and catches their errors. A browser reports them later, through the signal.
+    pub fn catching<T>(
+        &self,
+        calls: impl FnOnce() -> Result<T>,
+    ) -> Result<(T, Option<Arc<Signal>>)> {
+        let filters = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory];
+        let [validation, internal, memory] =
+            filters.map(|filter| self.device.push_error_scope(filter));
+        let made = calls();
+        // Running out of memory comes first, since validation errors follow from it.
+        let scopes = [memory.pop(), internal.pop(), validation.pop()];
+        let mut verdict: BoxFuture<'static, Result<()>> = Box::pin(async move {
+            for scope in scopes {
+                scope.await.map(from_wgpu).map_or(Ok(()), Err)?;
+            }
+            Ok(())
+        });
+        self.check_alive()?;
+        match pin!(&mut verdict).poll(&mut std::task::Context::from_waker(Waker::noop())) {
+            Poll::Ready(verdict) => verdict.and(made).map(|made| (made, None)),
+            Poll::Pending => Ok((made?, Some(later(verdict)))),
+        }
+    }
+}
+
+fn later(verdict: BoxFuture<'static, Result<()>>) -> Arc<Signal> {
+    let signal = Arc::new(Signal::default());
+    let finished = signal.clone();
+    tensorferry_core::Completion::new(verdict).on_done(move |verdict| finished.finish(verdict));
+    signal
+}
+
+fn from_wgpu(error: wgpu::Error) -> Error {
+    let out_of_memory = matches!(error, wgpu::Error::OutOfMemory { .. });
+    let kind = if out_of_memory { ErrorKind::OutOfMemory } else { ErrorKind::Backend };
+    Error::new(kind, format!("wgpu: {}", error.to_string().trim()))
+}
+
+fn lost_because(why: &str) -> Error {
+    Error::new(ErrorKind::DeviceLost, format!("the wgpu device is lost: {why}"))
+}

@@ -1,0 +1,122 @@
+//! Buffers as regions.
+
+use std::sync::Arc;
+
+use tensorferry_core::backend::{Allocator, Region, Span};
+use tensorferry_core::{ByteSize, Error, ErrorKind, Result};
+use wgpu::BufferUsages;
+
+use crate::context::Context;
+
+/// The owner of a region, of either kind.
+struct Owner {
+    buffer: wgpu::Buffer,
+    context: Arc<Context>,
+    is_mapped: bool,
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        if self.is_mapped {
+            persistent::unmap(&self.context.device, &self.buffer);
+        }
+        // A browser would wait for its garbage collector.
+        #[cfg(target_family = "wasm")]
+        self.buffer.destroy();
+    }
+}
+
+/// The buffer behind a span, unless that is ordinary host memory.
+pub(crate) fn buffer_of(span: &Span) -> Option<&wgpu::Buffer> {
+    span.region().owner::<Owner>().map(|owner| &owner.buffer)
+}
+
+pub(crate) fn device_buffer_of(span: &Span) -> Result<&wgpu::Buffer> {
+    buffer_of(span)
+        .ok_or_else(|| Error::new(ErrorKind::InvalidInput, "this memory is no wgpu buffer"))
+}
+
+pub(crate) fn create_buffer(context: &Context, size: u64, usage: BufferUsages) -> wgpu::Buffer {
+    let mapped_at_creation = usage.contains(BufferUsages::MAP_WRITE);
+    context.device.create_buffer(&wgpu::BufferDescriptor {
+        label: Some("tensorferry"),
+        size,
+        usage,
+        mapped_at_creation,
+    })
+}
+
+pub(crate) struct DeviceAllocator(pub Arc<Context>);
+
+// SAFETY: each region is a buffer of its own, which keeps its device alive.
+unsafe impl Allocator for DeviceAllocator {
+    fn name(&self) -> &str {
+        "wgpu"
+    }
+
+    fn granularity(&self) -> u64 {
+        Context::GRANULARITY
+    }
+
+    fn allocate(&self, size: u64) -> Result<Region> {
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let (buffer, _) = self.0.catching(|| Ok(create_buffer(&self.0, size, usage)))?;
+        Ok(Region::on_device(0, size, Owner { buffer, context: self.0.clone(), is_mapped: false }))
+    }
+}
+
+pub(crate) struct PinnedAllocator(Arc<Context>);
+
+impl PinnedAllocator {
+    pub fn new(context: Arc<Context>) -> Result<Self> {
+        if !persistent::is_possible(&context.device) {
+            return Err(Error::new(ErrorKind::Unsupported, "wgpu pins memory only on Vulkan"));
+        }
+        Ok(Self(context))
+    }
+}
+
+// SAFETY: each region is a buffer of its own, which keeps its device alive. `map` checks the alignment.
+unsafe impl Allocator for PinnedAllocator {
+    fn name(&self) -> &str {
+        "wgpu-pinned"
+    }
+
+    fn granularity(&self) -> u64 {
+        Context::GRANULARITY
+    }
+
+    fn allocate(&self, size: u64) -> Result<Region> {
+        if size > self.0.largest_buffer() {
+            let limit = ByteSize(self.0.largest_buffer());
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("a buffer has at most {limit}"),
+            ));
+        }
+        let ((buffer, start), _) = self.0.catching(|| persistent::map(&self.0.device, size))?;
+        let owner = Owner { buffer, context: self.0.clone(), is_mapped: true };
+        // SAFETY: the mapping is zeroed and coherent, and lasts until the owner unmaps it.
+        Ok(unsafe { Region::on_host(start, size, owner) })
+    }
+}
+
+/// wgpu locks a mapped buffer against the device. The layer under it does not.
+#[cfg(any(windows, target_os = "linux", target_os = "android"))]
+#[path = "persistent.rs"]
+mod persistent;
+
+#[cfg(not(any(windows, target_os = "linux", target_os = "android")))]
+mod persistent {
+    use super::{Error, ErrorKind, Result};
+
+    pub fn is_possible(_: &wgpu::Device) -> bool {
+        false
+    }
+
+    pub fn map(_: &wgpu::Device, _: u64) -> Result<(wgpu::Buffer, std::ptr::NonNull<u8>)> {
+        Err(Error::new(ErrorKind::Unsupported, "this target has no Vulkan"))
+    }
+
+    pub fn unmap(_: &wgpu::Device, _: &wgpu::Buffer) {}
+}

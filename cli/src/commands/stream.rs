@@ -1,0 +1,152 @@
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::time::Instant;
+
+use serde::Serialize;
+use tensorferry::{
+    ByteSize, Checkpoint, Device, Entry, MIB, Result, Source, crc32c, crc32c_combine,
+};
+
+use crate::arguments::{Arguments, open};
+use crate::output::{Report, progress, table};
+use crate::{Failure, sample};
+
+#[derive(Serialize)]
+pub struct Streamed {
+    device: String,
+    device_name: String,
+    passed_over: Vec<String>,
+    tensors: usize,
+    bytes: u64,
+    budget_bytes: Option<u64>,
+    peak_device_bytes: u64,
+    verified: bool,
+    mismatched: BTreeSet<String>,
+    load: Phase,
+    passes: Vec<Phase>,
+}
+
+#[derive(Serialize)]
+struct Phase {
+    seconds: f64,
+    bytes_to_device: u64,
+    bytes_to_host: u64,
+}
+
+pub fn stream(
+    arguments: &Arguments,
+    file: Option<&Path>,
+    passes: u32,
+) -> Result<Streamed, Failure> {
+    let options = arguments.options()?;
+    let checkpoint = match file {
+        Some(file) => Checkpoint::open(file)?,
+        None => sample::checkpoint()?,
+    };
+    let (device, entries) = (open(options)?, checkpoint.entries());
+    let expected = each("reading".into(), entries, |_, entry| checksum_of_file(entry))?;
+    let (tensors, load) = timed(&device, || {
+        let tensors = each("loading".into(), entries, |_, entry| entry.load(&device).wait())?;
+        tensors.iter().try_for_each(|tensor| tensor.ready().wait())?;
+        Ok(tensors)
+    })?;
+
+    let (mut mismatched, mut phases) = (BTreeSet::new(), Vec::new());
+    for pass in 1..=passes {
+        let checksum_all =
+            || each(format!("pass {pass}"), entries, |index, _| tensors[index].checksum().wait());
+        let (actual, phase) = timed(&device, checksum_all)?;
+        let wrong = (0..entries.len()).filter(|&index| actual[index] != expected[index]);
+        mismatched.extend(wrong.map(|index| entries[index].name().to_owned()));
+        phases.push(phase);
+    }
+    let stats = device.stats();
+    Ok(Streamed {
+        device: device.id().to_string(),
+        device_name: device.info().name().to_owned(),
+        passed_over: device.passed_over().iter().map(ToString::to_string).collect(),
+        tensors: entries.len(),
+        bytes: entries.iter().map(Entry::size).sum(),
+        budget_bytes: stats.budget,
+        peak_device_bytes: stats.peak_reserved,
+        verified: mismatched.is_empty(),
+        mismatched,
+        load,
+        passes: phases,
+    })
+}
+
+/// Goes through the entries in order, behind a progress bar.
+fn each<T>(
+    label: String,
+    entries: &[Entry],
+    work: impl Fn(usize, &Entry) -> Result<T>,
+) -> Result<Vec<T>> {
+    let bar = progress(label, entries.iter().map(Entry::size).sum());
+    let step = |(index, entry): (usize, &Entry)| {
+        let made = work(index, entry)
+            .map_err(|error| error.context(format_args!("tensor {:?}", entry.name())));
+        bar.inc(entry.size());
+        made
+    };
+    entries.iter().enumerate().map(step).collect()
+}
+
+fn timed<T>(device: &Device, work: impl FnOnce() -> Result<T>) -> Result<(T, Phase)> {
+    let (before, start) = (device.stats(), Instant::now());
+    let made = work()?;
+    let (seconds, after) = (start.elapsed().as_secs_f64(), device.stats());
+    let bytes_to_device = after.bytes_to_device - before.bytes_to_device;
+    Ok((
+        made,
+        Phase {
+            seconds,
+            bytes_to_device,
+            bytes_to_host: after.bytes_to_host - before.bytes_to_host,
+        },
+    ))
+}
+
+/// Reads the file by itself, so that no fault of the transfer path can cancel out.
+fn checksum_of_file(entry: &Entry) -> Result<u32> {
+    let mut buffer = vec![0; entry.size().min(MIB) as usize];
+    (0..entry.size()).step_by(MIB as usize).try_fold(0, |crc, offset| {
+        let piece = &mut buffer[..(entry.size() - offset).min(MIB) as usize];
+        entry.read_at(offset, piece)?;
+        Ok(crc32c_combine(crc, crc32c(piece), piece.len() as u64))
+    })
+}
+
+impl Report for Streamed {
+    fn text(&self) -> String {
+        let budget = self.budget_bytes.map_or("none".into(), |bytes| ByteSize(bytes).to_string());
+        let mut summary = vec![("device", format!("{} ({})", self.device, self.device_name))];
+        summary.extend(self.passed_over.iter().map(|reason| ("passed over", reason.clone())));
+        summary.extend([
+            ("tensors", format!("{} ({})", self.tensors, ByteSize(self.bytes))),
+            ("budget", budget),
+            ("peak", ByteSize(self.peak_device_bytes).to_string()),
+            ("verified", if self.verified { "yes" } else { "NO" }.into()),
+        ]);
+        let passes =
+            self.passes.iter().zip(1..).map(|(phase, number)| (format!("pass {number}"), phase));
+        let phases =
+            [("load".to_owned(), &self.load)].into_iter().chain(passes).map(|(name, phase)| {
+                let rate = self.bytes as f64 / phase.seconds.max(f64::MIN_POSITIVE) / 1e9;
+                let [up, down] = [phase.bytes_to_device, phase.bytes_to_host]
+                    .map(|bytes| ByteSize(bytes).to_string());
+                [name, format!("{:.3}", phase.seconds), format!("{rate:.2}"), up, down]
+            });
+        let heading = ["", "seconds", "tensors, GB/s", "to device", "to host"].map(String::from);
+        let summary = table(summary.into_iter().map(|(label, value)| [label.into(), value]));
+        format!("{summary}\n{}", table([heading].into_iter().chain(phases)))
+    }
+
+    fn failure(&self) -> Option<String> {
+        let first = self.mismatched.first()?;
+        Some(format!(
+            "{} tensors differ from the file, among them {first:?}",
+            self.mismatched.len()
+        ))
+    }
+}

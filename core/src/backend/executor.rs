@@ -1,0 +1,156 @@
+use std::any::Any;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use super::Span;
+use crate::error::{Error, ErrorKind, Result};
+use crate::portable::{MaybeSend, MaybeSync};
+
+/// Copies between host and device have offsets and lengths that are multiples of this.
+pub const COPY_ALIGNMENT: u64 = 4;
+
+/// How one device differs from others. A backend starts from `default()` and sets what it has.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// Streams run side by side. Without this the device has one stream, for everything.
+    pub separate_streams: bool,
+    /// Checksums are computed on the device. Without this the bytes are downloaded for it.
+    pub checksum: bool,
+    /// Host memory can be pinned. A backend need not set this: it follows from its allocators.
+    pub pinned_memory: bool,
+    /// Device memory is the host's memory.
+    pub shares_host_memory: bool,
+    /// The largest single piece of device memory, in bytes.
+    pub max_allocation: u64,
+}
+
+impl Default for Capabilities {
+    fn default() -> Self {
+        Self {
+            separate_streams: false,
+            checksum: false,
+            pinned_memory: false,
+            shares_host_memory: false,
+            max_allocation: u64::MAX,
+        }
+    }
+}
+
+/// A device's memory as its driver sees it, with all programs' use counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryInfo {
+    /// Bytes that nobody uses.
+    pub free: u64,
+    /// Bytes in all.
+    pub total: u64,
+}
+
+impl MemoryInfo {
+    /// Records the two figures.
+    pub fn new(free: u64, total: u64) -> Self {
+        Self { free, total }
+    }
+}
+
+/// An open device.
+pub trait Executor: Any + MaybeSend + MaybeSync {
+    /// What the device can do. The answer never changes.
+    fn capabilities(&self) -> Capabilities;
+
+    /// The driver's own figures, where it gives any.
+    fn memory(&self) -> Option<MemoryInfo> {
+        None
+    }
+
+    /// Makes a stream. Without [`Capabilities::separate_streams`] this is called once.
+    fn create_stream(&self) -> Result<Box<dyn Stream>>;
+}
+
+/// A queue of device operations that run in order.
+///
+/// The `unsafe` methods queue one operation and return without waiting for it. Their caller
+/// guarantees that:
+///
+/// - device spans come from this device's allocators, and host spans from its pinned allocator or
+///   from a [`HostAllocator`](super::HostAllocator);
+/// - no span is empty, and the two spans of a copy are equally long and do not overlap;
+/// - the memory stays mapped, and nothing accesses it in conflict, until the next
+///   [`signal`](Self::signal) is done.
+///
+/// # Safety
+///
+/// An implementation touches no byte outside the spans it is given, unless a method says so. It
+/// touches none after the event that follows the operation is done, even if that is an error.
+pub unsafe trait Stream: MaybeSend + 'static {
+    /// Copies from the host. Both spans are aligned to [`COPY_ALIGNMENT`].
+    ///
+    /// # Safety
+    ///
+    /// See the trait. Also, `src` already holds its bytes, so they may be read during the call.
+    unsafe fn copy_to_device(&mut self, src: &Span, dst: &Span) -> Result<()>;
+
+    /// Copies to the host. Both spans are aligned to [`COPY_ALIGNMENT`].
+    ///
+    /// # Safety
+    ///
+    /// See the trait.
+    unsafe fn copy_to_host(&mut self, src: &Span, dst: &Span) -> Result<()>;
+
+    /// Copies between two tensors, which may share a region. Offsets and lengths are any.
+    ///
+    /// # Safety
+    ///
+    /// See the trait.
+    unsafe fn copy_on_device(&mut self, src: &Span, dst: &Span) -> Result<()>;
+
+    /// Fills with zeros. The span is aligned to [`COPY_ALIGNMENT`].
+    ///
+    /// # Safety
+    ///
+    /// See the trait.
+    unsafe fn zero(&mut self, dst: &Span) -> Result<()>;
+
+    /// Writes the CRC-32C of `src`, little-endian, to the 4 host bytes of `dst`. `src` starts at a
+    /// multiple of [`ALIGNMENT`](super::ALIGNMENT), and may be read up to the next one.
+    ///
+    /// Only called with [`Capabilities::checksum`].
+    ///
+    /// # Safety
+    ///
+    /// See the trait.
+    unsafe fn checksum(&mut self, src: &Span, dst: &Span) -> Result<()> {
+        let _ = (src, dst);
+        Err(Error::new(ErrorKind::Unsupported, "this device computes no checksums"))
+    }
+
+    /// Holds later operations back until `event`, from another stream of this device, is done.
+    fn wait(&mut self, event: &Arc<dyn Event>) -> Result<()>;
+
+    /// Starts what was queued, and returns the event that follows it.
+    ///
+    /// This cannot fail: with no event to be had, wait for the stream and return a finished
+    /// [`Signal`](super::Signal).
+    fn signal(&mut self) -> Arc<dyn Event>;
+}
+
+/// A point in a [`Stream`].
+pub trait Event: Any + MaybeSend + MaybeSync {
+    /// Whether the stream has got here, with the first error since its previous event.
+    ///
+    /// - Never block.
+    /// - On a lost device, be ready with [`DeviceLost`](ErrorKind::DeviceLost).
+    fn status(&self) -> Poll<Result<()>>;
+
+    /// Sleeps until [`status`](Self::status) is ready. Never called on WebAssembly.
+    fn block(&self);
+
+    /// Wakes `waker` once [`status`](Self::status) is ready, and returns `true`.
+    ///
+    /// After `false`, a thread calls [`block`](Self::block) instead, which a browser cannot do.
+    fn wake_when_done(&self, waker: &Waker) -> bool {
+        let _ = waker;
+        false
+    }
+}

@@ -1,0 +1,96 @@
+//! Ordinary memory from the operating system.
+
+use std::ptr::NonNull;
+
+use super::{Allocator, MemoryInfo, Region};
+use crate::error::{Error, ErrorKind, Result};
+use crate::units::ByteSize;
+
+const PAGE: usize = 4 << 10;
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Allocates zeroed, ordinary host memory, on huge pages where the system has them.
+#[derive(Clone, Copy, Debug)]
+pub struct HostAllocator {
+    name: &'static str,
+}
+
+impl HostAllocator {
+    /// An allocator that reports `name`.
+    pub const fn new(name: &'static str) -> Self {
+        Self { name }
+    }
+}
+
+// SAFETY: each region is a fresh, page-aligned allocation that its owner frees.
+unsafe impl Allocator for HostAllocator {
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn granularity(&self) -> u64 {
+        PAGE as u64
+    }
+
+    fn allocate(&self, size: u64) -> Result<Region> {
+        let allocate = || {
+            let len = usize::try_from(size).ok()?;
+            let alignment = if len >= HUGE_PAGE { HUGE_PAGE } else { PAGE };
+            let mut owner = zeroed(len.checked_add(alignment)?)?;
+            let skip = owner.as_ptr().align_offset(alignment);
+            let start = NonNull::from(&mut owner[skip..skip + len]).cast();
+            advise_huge_pages(start.as_ptr(), len);
+            // SAFETY: the bytes are zeroed, and do not move with their owner.
+            Some(unsafe { Region::on_host(start, size, owner) })
+        };
+        allocate().ok_or_else(|| {
+            let message = format!("the host has no memory for {}", ByteSize(size));
+            Error::new(ErrorKind::OutOfMemory, message)
+        })
+    }
+}
+
+#[cfg(not(target_family = "wasm"))]
+fn zeroed(len: usize) -> Option<memmap2::MmapMut> {
+    memmap2::MmapMut::map_anon(len).ok()
+}
+
+#[cfg(target_family = "wasm")]
+fn zeroed(len: usize) -> Option<Vec<u8>> {
+    bytemuck::allocation::try_zeroed_vec(len).ok()
+}
+
+/// Asks for huge pages under a buffer that is about to be filled, which spares most page faults.
+pub(crate) fn advise_huge_pages(start: *mut u8, len: usize) {
+    let skip = start.align_offset(HUGE_PAGE);
+    let whole_pages = len.saturating_sub(skip) / HUGE_PAGE * HUGE_PAGE;
+    if whole_pages > 0 {
+        #[cfg(target_os = "linux")]
+        // SAFETY: this advice changes neither the contents nor the validity of any memory.
+        unsafe {
+            libc::madvise(start.wrapping_add(skip).cast(), whole_pages, libc::MADV_HUGEPAGE);
+        }
+    }
+}
+
+/// The host's available and total memory, within this process's control group. `None` where the
+/// system does not tell, as in a browser.
+pub fn host_memory() -> Option<MemoryInfo> {
+    #[cfg(not(target_family = "wasm"))]
+    {
+        let mut system = sysinfo::System::new().ok()?;
+        system.refresh_memory_specifics(sysinfo::MemoryRefreshKind::nothing().with_ram());
+        let mut memory = MemoryInfo::new(system.available_memory(), system.total_memory());
+        if memory.total == 0 {
+            return None;
+        }
+        if let Some(group) = system.cgroup_limits() {
+            // The group's own "free" figure counts the page cache, which yields, as used.
+            memory.free = memory.free.min(group.total_memory.saturating_sub(group.rss));
+            memory.total = memory.total.min(group.total_memory);
+        }
+        Some(memory)
+    }
+    #[cfg(target_family = "wasm")]
+    None
+}

@@ -1,0 +1,23 @@
+//! What a backend supplies.
+//!
+//! A backend is thin. It lists devices ([`Platform`]), runs raw operations in order ([`Executor`],
+//! [`Stream`], [`Event`]) and hands out large pieces of memory ([`Allocator`]). Checking arguments,
+//! pooling, ordering, staging and swapping happen above it, once for all backends.
+
+mod allocator;
+mod executor;
+mod host_memory;
+mod platform;
+mod region;
+mod signal;
+
+pub use allocator::{ALIGNMENT, AddressSpace, Allocator, MemoryKind};
+pub use executor::{COPY_ALIGNMENT, Capabilities, Event, Executor, MemoryInfo, Stream};
+pub(crate) use host_memory::advise_huge_pages;
+pub use host_memory::{HostAllocator, host_memory};
+pub use platform::{DeviceId, DeviceInfo, DeviceKind, Platform, PlatformId};
+pub use region::{Region, Span};
+pub use signal::Signal;
+
+pub use crate::crc::CrcPlan;
+pub use crate::portable::{BoxFuture, HAS_THREADS};

@@ -1,0 +1,148 @@
+use std::any::Any;
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crate::portable::{MaybeSend, MaybeSync, Opaque};
+
+/// A shared handle to one piece of raw memory. The last handle drops the owner, which frees it.
+#[derive(Clone)]
+pub struct Region(Arc<Memory>);
+
+struct Memory {
+    address: u64,
+    size: u64,
+    on_host: bool,
+    owner: Box<dyn Opaque>,
+}
+
+impl Region {
+    /// Memory that the host cannot address. Where the API has no addresses, pass 0, and find the
+    /// buffer again through [`owner`](Self::owner).
+    pub fn on_device(address: u64, size: u64, owner: impl Any + MaybeSend + MaybeSync) -> Self {
+        Self(Arc::new(Memory { address, size, on_host: false, owner: Box::new(owner) }))
+    }
+
+    /// Memory that the host can address.
+    ///
+    /// # Safety
+    ///
+    /// Until `owner` is dropped, any thread can read and write `size` initialised bytes at
+    /// `start`, and sees there what finished device operations wrote.
+    pub unsafe fn on_host(
+        start: NonNull<u8>,
+        size: u64,
+        owner: impl Any + MaybeSend + MaybeSync,
+    ) -> Self {
+        let address = start.as_ptr().expose_provenance() as u64;
+        Self(Arc::new(Memory { address, size, on_host: true, owner: Box::new(owner) }))
+    }
+
+    /// The size in bytes.
+    pub fn size(&self) -> u64 {
+        self.0.size
+    }
+
+    /// The owner, if it is a `T`.
+    pub fn owner<T: Any>(&self) -> Option<&T> {
+        (&*self.0.owner as &dyn Any).downcast_ref()
+    }
+
+    /// The whole region as a span.
+    pub fn span(&self) -> Span {
+        Span { region: self.clone(), offset: 0, size: self.size() }
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Region({:#x}, {} bytes)", self.0.address, self.0.size)
+    }
+}
+
+/// A range of bytes in a [`Region`].
+#[derive(Clone, Debug)]
+pub struct Span {
+    region: Region,
+    offset: u64,
+    size: u64,
+}
+
+impl Span {
+    /// The region.
+    pub fn region(&self) -> &Region {
+        &self.region
+    }
+
+    /// Where the span starts in its region.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// The size in bytes.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// The region's address plus the offset.
+    pub fn address(&self) -> u64 {
+        self.region.0.address + self.offset
+    }
+
+    /// The first byte, if the host can address it.
+    pub fn host_pointer(&self) -> Option<*mut u8> {
+        self.region
+            .0
+            .on_host
+            .then(|| std::ptr::with_exposed_provenance_mut(self.address() as usize))
+    }
+
+    /// `size` bytes from `offset` within this span.
+    ///
+    /// # Panics
+    ///
+    /// If they do not lie within it.
+    #[must_use]
+    pub fn part(&self, offset: u64, size: u64) -> Self {
+        self.clone().into_part(offset, size)
+    }
+
+    pub(crate) fn into_part(self, offset: u64, size: u64) -> Self {
+        assert!(offset <= self.size && size <= self.size - offset, "a part exceeds its span");
+        Self { region: self.region, offset: self.offset + offset, size }
+    }
+
+    /// The bytes of a span that the host can address.
+    ///
+    /// # Safety
+    ///
+    /// Nothing writes them while the slice lives.
+    ///
+    /// # Panics
+    ///
+    /// If the host cannot address them.
+    pub unsafe fn host_bytes(&self) -> &[u8] {
+        // SAFETY: `Region::on_host` vouches for the memory, and the caller for the aliasing.
+        unsafe { &*self.host_slice() }
+    }
+
+    /// The bytes of a span that the host can address, to write.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else reads or writes them while the slice lives.
+    ///
+    /// # Panics
+    ///
+    /// If the host cannot address them.
+    #[expect(clippy::mut_from_ref, reason = "a span is a raw pointer with a length")]
+    pub unsafe fn host_bytes_mut(&self) -> &mut [u8] {
+        // SAFETY: `Region::on_host` vouches for the memory, and the caller for the aliasing.
+        unsafe { &mut *self.host_slice() }
+    }
+
+    fn host_slice(&self) -> *mut [u8] {
+        let start = self.host_pointer().expect("the span is not host memory");
+        std::ptr::slice_from_raw_parts_mut(start, self.size as usize)
+    }
+}

@@ -1,0 +1,59 @@
+use std::task::{Poll, Waker};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::Event;
+use crate::error::Result;
+
+/// An [`Event`] that host code finishes.
+#[derive(Debug, Default)]
+pub struct Signal {
+    state: Mutex<State>,
+    finished: Condvar,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    outcome: Option<Result<()>>,
+    wakers: Vec<Waker>,
+}
+
+impl Signal {
+    /// A signal that is done from the start.
+    pub fn finished(outcome: Result<()>) -> Self {
+        let signal = Self::default();
+        signal.finish(outcome);
+        signal
+    }
+
+    /// Finishes the signal. Only the first call counts.
+    pub fn finish(&self, outcome: Result<()>) {
+        let mut state = self.state.lock();
+        state.outcome.get_or_insert(outcome);
+        let wakers = std::mem::take(&mut state.wakers);
+        drop(state);
+        self.finished.notify_all();
+        wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Event for Signal {
+    fn status(&self) -> Poll<Result<()>> {
+        self.state.lock().outcome.clone().map_or(Poll::Pending, Poll::Ready)
+    }
+
+    fn block(&self) {
+        self.finished.wait_while(&mut self.state.lock(), |state| state.outcome.is_none());
+    }
+
+    fn wake_when_done(&self, waker: &Waker) -> bool {
+        let mut state = self.state.lock();
+        if state.outcome.is_some() {
+            drop(state);
+            waker.wake_by_ref();
+        } else if !state.wakers.iter().any(|known| known.will_wake(waker)) {
+            state.wakers.push(waker.clone());
+        }
+        true
+    }
+}

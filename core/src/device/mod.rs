@@ -1,0 +1,115 @@
+//! The handle to an open device.
+
+mod open;
+mod options;
+
+use std::fmt;
+use std::future::Future;
+use std::sync::Arc;
+
+pub use open::{Survey, Unavailable};
+pub use options::{Budget, Options, Selector};
+
+use crate::backend::{Allocator, Capabilities, DeviceId, DeviceInfo, Executor, MemoryInfo};
+use crate::error::Result;
+use crate::memory::Stats;
+use crate::order::{Completion, TasksOwner};
+use crate::portable::MaybeSend;
+use crate::swap::Swap;
+
+/// An open device, with its memory pools, streams and budget. Clones are the same device.
+///
+/// The device closes when the last handle to it, or to one of its tensors, is dropped. That waits
+/// for queued work, ends its threads and returns its memory.
+#[derive(Clone)]
+pub struct Device(Arc<Open>);
+
+struct Open {
+    // First, so that background tasks have ended, and this thread is the one that closes the rest.
+    tasks: TasksOwner,
+    swap: Arc<Swap>,
+    allocator: Arc<dyn Allocator>,
+    executor: Arc<dyn Executor>,
+    info: DeviceInfo,
+    budget: Option<u64>,
+    passed_over: Vec<Unavailable>,
+}
+
+impl Device {
+    /// Its platform and ordinal.
+    pub fn id(&self) -> DeviceId {
+        self.0.info.id()
+    }
+
+    /// How its platform lists it.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    /// How it differs from other devices.
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.0.swap.capabilities
+    }
+
+    /// The platforms that `auto` tried first, and why it did not take them.
+    pub fn passed_over(&self) -> &[Unavailable] {
+        &self.0.passed_over
+    }
+
+    /// Its memory and traffic as this library counts them.
+    pub fn stats(&self) -> Stats {
+        Stats { budget: self.0.budget, ..self.0.swap.stats() }
+    }
+
+    /// Its memory as the driver counts it, where the driver tells.
+    pub fn memory(&self) -> Option<MemoryInfo> {
+        self.0.executor.memory()
+    }
+
+    /// Waits for queued work, then returns cached device memory, cached host memory and staging.
+    pub fn trim(&self) -> Completion<'static, ()> {
+        let device = self.clone();
+        self.lazily(async move {
+            device.swap().trim().await;
+            Ok(())
+        })
+    }
+
+    pub(crate) fn swap(&self) -> &Arc<Swap> {
+        &self.0.swap
+    }
+
+    pub(crate) fn allocator_name(&self) -> &str {
+        self.0.allocator.name()
+    }
+
+    /// A completion that starts when it is first polled.
+    pub(crate) fn lazily<'a, T>(
+        &self,
+        future: impl Future<Output = Result<T>> + MaybeSend + 'a,
+    ) -> Completion<'a, T> {
+        Completion::on(&self.0.tasks.0, future)
+    }
+
+    /// A completion that starts now.
+    pub(crate) fn eagerly<T: MaybeSend + 'static>(
+        &self,
+        future: impl Future<Output = Result<T>> + MaybeSend + 'static,
+    ) -> Completion<'static, T> {
+        self.lazily(self.0.tasks.0.spawn(future))
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({}, {:?})", self.id(), self.0.info.name())
+    }
+}

@@ -1,0 +1,167 @@
+//! The one error type.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::units::ByteSize;
+
+/// The result of anything that can fail in tensorferry.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in a form to branch on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument makes no sense: a shape that overflows, a size that cannot be parsed.
+    InvalidInput,
+    /// The element type is not the tensor's.
+    DTypeMismatch,
+    /// A range or a length does not fit the tensor.
+    OutOfBounds,
+    /// The request fits the budget, but not beside what is leased right now.
+    FullNow,
+    /// The request exceeds what the device can ever hold under its budget.
+    NeverFits,
+    /// The driver or the operating system has no more memory.
+    OutOfMemory,
+    /// The registry has no such platform, transfer manager or allocator.
+    NotRegistered,
+    /// The registry has one already.
+    AlreadyRegistered,
+    /// The platform has no driver or no such device on this machine.
+    Unavailable,
+    /// The device lacks this capability.
+    Unsupported,
+    /// A file could not be read.
+    Io,
+    /// A file is not what it should be.
+    Format,
+    /// One operation failed on the device, which stays usable.
+    Backend,
+    /// The device is gone. Tensors that have a host copy stay readable.
+    DeviceLost,
+}
+
+/// Which way a copy goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Direction {
+    /// An upload or a swap-in.
+    HostToDevice,
+    /// A download or a swap-out.
+    DeviceToHost,
+    /// A copy within device memory.
+    DeviceToDevice,
+}
+
+impl fmt::Display for Direction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::HostToDevice => "host to device",
+            Self::DeviceToHost => "device to host",
+            Self::DeviceToDevice => "device to device",
+        })
+    }
+}
+
+/// The figures behind a refused request for device memory, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Shortage {
+    /// What the operation needs on the device at once, rounded as the pool rounds it.
+    pub requested: u64,
+    /// The most that the device can hold for it.
+    pub capacity: u64,
+    /// Held still by leases.
+    pub leased: u64,
+    /// Held by tensors, the leased ones included.
+    pub live: u64,
+    /// Taken from the driver, and free for reuse.
+    pub cached: u64,
+}
+
+impl fmt::Display for Shortage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} requested", ByteSize(self.requested))?;
+        if self.capacity != u64::MAX {
+            write!(f, " of {}", ByteSize(self.capacity))?;
+        }
+        let [leased, live, cached] = [self.leased, self.live, self.cached].map(ByteSize);
+        write!(f, " ({leased} leased, {live} live, {cached} cached)")
+    }
+}
+
+/// An error: a [kind](Self::kind) to branch on, and a message that names the cause.
+#[derive(Clone, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    direction: Option<Direction>,
+    shortage: Option<Shortage>,
+}
+
+impl Error {
+    /// Makes an error, as a backend or a [`Source`](crate::Source) does.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new(Details { kind, message: message.into(), direction: None, shortage: None }))
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The direction of the copy that failed, if one did.
+    pub fn direction(&self) -> Option<Direction> {
+        self.0.direction
+    }
+
+    /// The figures, if device memory was refused.
+    pub fn shortage(&self) -> Option<Shortage> {
+        self.0.shortage
+    }
+
+    /// Puts `context` in front of the message, and keeps the rest.
+    #[must_use]
+    pub fn context(mut self, context: impl fmt::Display) -> Self {
+        let details = Arc::make_mut(&mut self.0);
+        details.message = format!("{context}: {}", details.message);
+        self
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn short_of(kind: ErrorKind, cause: &str, shortage: Shortage) -> Self {
+        let mut error = Self::new(kind, format!("{cause}: {shortage}"));
+        Arc::make_mut(&mut error.0).shortage = Some(shortage);
+        error
+    }
+
+    /// Marks this as a failed copy. The first direction stays, since it names the copy at fault.
+    pub(crate) fn in_copy(mut self, direction: Direction) -> Self {
+        if self.0.direction.is_some() {
+            return self;
+        }
+        Arc::make_mut(&mut self.0).direction = Some(direction);
+        self.context(format_args!("{direction} copy failed"))
+    }
+
+    /// Turns what a panic carried into an error that says who panicked.
+    pub fn from_panic(who: &str, payload: &(dyn std::any::Any + Send)) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Self::new(ErrorKind::Backend, format!("{who} panicked: {text}"))
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.0.kind, self.0.message)
+    }
+}

@@ -1,0 +1,57 @@
+//! The backend-agnostic core of tensorferry. Applications depend on the `tensorferry` crate, which
+//! re-exports this one. Backends depend on this one, and implement the traits in [`backend`].
+//!
+//! # Design
+//!
+//! The modules are floors, and each uses only those below it:
+//!
+//! | floor | job |
+//! |---|---|
+//! | `device`, `tensor` | the handles that users hold |
+//! | `swap` | where each tensor lives, and what leaves the device next |
+//! | `registry` | who is registered under which [`PlatformId`] |
+//! | `transfer` | the staging pipeline, and the [`TransferManager`](transfer::TransferManager) |
+//! | `memory` | pools, budgets and statistics |
+//! | `order` | streams, fences and [`Completion`] |
+//! | `backend` | what a backend supplies |
+//! | `shape`, `error` | [`DType`], [`Shape`] and [`Error`] |
+//!
+//! Three invariants carry the `unsafe` code:
+//!
+//! - A block of device memory knows the fence of its last write and of every queued use, also after
+//!   it is freed. Work that touches it is ordered behind the ones it conflicts with.
+//! - Borrowed memory is touched only during a poll. Work that outlives a poll owns its memory.
+//! - Between polls, a future holds nothing that the device cannot take back.
+
+#![cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync))]
+
+#[cfg(target_endian = "big")]
+compile_error!("tensors are little-endian, and tensorferry does not swap bytes");
+
+pub mod backend;
+mod crc;
+mod device;
+mod error;
+mod memory;
+mod order;
+mod portable;
+mod registry;
+mod shape;
+mod swap;
+mod tensor;
+pub mod transfer;
+mod units;
+
+pub use backend::{Capabilities, DeviceId, DeviceInfo, DeviceKind, MemoryInfo, PlatformId};
+pub use crc::{crc32c, crc32c_combine};
+pub use device::{Budget, Device, Options, Selector, Survey, Unavailable};
+pub use error::{Direction, Error, ErrorKind, Result, Shortage};
+pub use half::{bf16, f16};
+pub use memory::Stats;
+pub use order::Completion;
+pub use portable::{MaybeSend, MaybeSync};
+pub use registry::Registry;
+pub use shape::{DType, Element, IntoShape, Shape};
+pub use tensor::{HostTensor, Lease, Tensor, TensorMut};
+pub use transfer::Source;
+pub use units::{ByteSize, GIB, KIB, MIB};

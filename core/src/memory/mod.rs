@@ -1,0 +1,79 @@
+//! Where bytes lie: pools that cut a backend's regions into blocks, within a budget.
+
+mod bins;
+mod device_pool;
+mod free_list;
+mod host_pool;
+mod mapped;
+mod regions;
+mod stats;
+#[cfg(test)]
+mod tests;
+
+use enum_dispatch::enum_dispatch;
+
+pub(crate) use device_pool::{Allocation, DevicePool};
+pub(crate) use free_list::{FreeList, NodeId};
+pub(crate) use host_pool::{HostBlock, HostPool, Pinning};
+use mapped::MappedPool;
+use regions::RegionPool;
+pub use stats::Stats;
+
+use crate::backend::{ALIGNMENT, Span};
+use crate::error::Error;
+use crate::order::{Fence, Fences};
+
+/// What a request for `size` bytes takes from a pool.
+pub(crate) fn rounded(size: u64) -> u64 {
+    size.next_multiple_of(ALIGNMENT)
+}
+
+/// A piece of a pool, which must be given back to it.
+pub(crate) struct Block {
+    pub span: Span,
+    node: NodeId,
+    /// Whether it is a whole region, made for one large request.
+    dedicated: bool,
+}
+
+/// Why a pool could not grow.
+pub(crate) enum NoRoom {
+    /// The budget is taken.
+    Full,
+    /// Free memory must go back to the driver first, and queued work still uses it.
+    Until(Fence),
+    /// The driver said no.
+    Refused(Error),
+}
+
+/// Finds a fence that the device has not reached.
+type Pending<'a> = &'a dyn Fn(&Fences) -> Option<Fence>;
+
+/// A kind of pool. Sizes are multiples of [`ALIGNMENT`], and never zero.
+#[enum_dispatch]
+trait Backing {
+    /// Takes a block from free memory in constant time, with the fences of its earlier uses.
+    fn take(&mut self, size: u64) -> Option<(Block, Fences)>;
+
+    /// Frees a block in constant time.
+    fn give(&mut self, block: Block, uses: Fences);
+
+    /// Gets memory from the driver, so that `take(size)` succeeds.
+    fn grow(&mut self, size: u64, pending: Pending<'_>) -> Result<(), NoRoom>;
+
+    /// Returns all the free memory that it can to the driver, and names what holds up the rest.
+    fn trim(&mut self, pending: Pending<'_>) -> Option<Fence>;
+
+    /// Bytes taken from the driver.
+    fn reserved(&self) -> u64;
+
+    /// The most that can be reserved.
+    fn capacity(&self) -> u64;
+}
+
+#[enum_dispatch(Backing)]
+#[expect(clippy::large_enum_variant, reason = "a device has one")]
+enum AnyBacking {
+    RegionPool,
+    MappedPool,
+}

@@ -1,0 +1,177 @@
+//! A pool of separate regions: small blocks share one, and a large block has its own.
+
+use std::sync::Arc;
+
+use slab::Slab;
+
+use super::{Backing, Block, FreeList, NoRoom, NodeId, Pending};
+use crate::backend::{ALIGNMENT, Allocator, Region};
+use crate::error::ErrorKind;
+use crate::order::{Fence, Fences};
+use crate::units::{KIB, power_of_two_below};
+
+const FIRST_REGION: u64 = 256 * KIB;
+/// The budget holds at least this many shared regions, so that a lease pins little of it.
+const MIN_REGIONS: u64 = 16;
+/// A shared region holds at least this many blocks, which bounds the waste at its end.
+const MIN_BLOCKS: u64 = 4;
+/// A dedicated region serves a request that is up to this fraction smaller.
+const SLACK: u64 = 8;
+
+pub(super) struct RegionPool {
+    allocator: Arc<dyn Allocator>,
+    granularity: u64,
+    capacity: u64,
+    largest_shared: u64,
+    regions: Slab<Region>,
+    /// The shared regions, then the dedicated ones.
+    lists: [FreeList; 2],
+    smallest_region: u64,
+    reserved: u64,
+    taken: u64,
+    peak_taken: u64,
+}
+
+impl RegionPool {
+    pub fn new(allocator: Arc<dyn Allocator>, budget: u64, largest_shared: u64) -> Self {
+        let granularity = allocator.granularity().max(ALIGNMENT);
+        Self {
+            allocator,
+            granularity,
+            capacity: if budget == u64::MAX { budget } else { budget - budget % granularity },
+            largest_shared: power_of_two_below(largest_shared.min(budget / MIN_REGIONS))
+                .max(granularity),
+            regions: Slab::new(),
+            lists: Default::default(),
+            smallest_region: u64::MAX,
+            reserved: 0,
+            taken: 0,
+            peak_taken: 0,
+        }
+    }
+
+    fn is_dedicated(&self, size: u64) -> bool {
+        size > self.largest_shared / MIN_BLOCKS
+    }
+
+    fn serves(&self, region_size: u64, size: u64) -> bool {
+        region_size <= (size + size / SLACK).next_multiple_of(self.granularity)
+    }
+
+    fn room(&self) -> u64 {
+        let room = self.capacity - self.reserved;
+        room - room % self.granularity
+    }
+
+    fn idle_regions(&self) -> impl Iterator<Item = (usize, NodeId)> + '_ {
+        self.lists.iter().enumerate().rev().flat_map(|(kind, list)| {
+            let large = list.free_at_least(self.smallest_region);
+            large.filter(|&id| list[id].is_whole_region()).map(move |id| (kind, id))
+        })
+    }
+
+    /// Frees idle regions until at most `target` bytes are reserved.
+    fn shrink_to(&mut self, target: u64, pending: Pending<'_>) -> Option<Fence> {
+        let mut held_up = None;
+        if self.reserved <= target {
+            return None;
+        }
+        for (kind, id) in self.idle_regions().collect::<Vec<_>>() {
+            if let Some(fence) = pending(&self.lists[kind][id].uses) {
+                held_up = held_up.or(Some(fence));
+                continue;
+            }
+            let node = self.lists[kind].remove_region(id);
+            self.reserved -= self.regions.remove(node.region).size();
+            if self.reserved <= target {
+                return None;
+            }
+        }
+        held_up
+    }
+
+    fn add_region(&mut self, size: u64, dedicated: bool) -> crate::Result<()> {
+        let region = self.regions.insert(self.allocator.allocate(size)?);
+        let list = &mut self.lists[usize::from(dedicated)];
+        let node = list.add_region(region, size);
+        list.give(node, Fences::default());
+        self.reserved += size;
+        self.smallest_region = self.smallest_region.min(size);
+        Ok(())
+    }
+}
+
+impl Backing for RegionPool {
+    fn take(&mut self, size: u64) -> Option<(Block, Fences)> {
+        let dedicated = self.is_dedicated(size);
+        let list = &self.lists[usize::from(dedicated)];
+        let node = list.find(size)?;
+        if dedicated && !self.serves(list[node].size, size) {
+            return None;
+        }
+        // Splitting a dedicated region would let a small tensor pin a large one.
+        let size = if dedicated { list[node].size } else { size };
+        let list = &mut self.lists[usize::from(dedicated)];
+        let uses = list.take_from(node, size);
+        let span = self.regions[list[node].region].span().into_part(list[node].offset, size);
+        self.taken += size;
+        self.peak_taken = self.peak_taken.max(self.taken);
+        Some((Block { span, node, dedicated }, uses))
+    }
+
+    fn give(&mut self, block: Block, uses: Fences) {
+        self.taken -= block.span.size();
+        self.lists[usize::from(block.dedicated)].give(block.node, uses);
+    }
+
+    fn grow(&mut self, size: u64, pending: Pending<'_>) -> Result<(), NoRoom> {
+        let dedicated = self.is_dedicated(size);
+        let list = &mut self.lists[usize::from(dedicated)];
+        if let Some(fit) = list.promote_fit(size).map(|id| list[id].size)
+            && (!dedicated || self.serves(fit, size))
+        {
+            return Ok(());
+        }
+        let least = size.next_multiple_of(self.granularity);
+        if least > self.room() {
+            let idle: u64 = self.idle_regions().map(|(kind, id)| self.lists[kind][id].size).sum();
+            if least - self.room() > idle {
+                return Err(NoRoom::Full);
+            }
+        }
+        let wanted = if dedicated {
+            least
+        } else {
+            let doubled = self.taken.max(size * MIN_BLOCKS).max(FIRST_REGION).next_power_of_two();
+            doubled.min(self.largest_shared)
+        };
+        // Sizes that never recur would otherwise pile up, as far as the budget lets them.
+        let hoard_limit = self.peak_taken.max(self.taken + size).saturating_mul(2);
+        let target = self.capacity.min(hoard_limit).saturating_sub(wanted);
+        let held_up = self.shrink_to(target, pending);
+        if least > self.room() {
+            return Err(held_up.map_or(NoRoom::Full, NoRoom::Until));
+        }
+        match self.add_region(wanted.min(self.room()), dedicated) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                let held_up = self.shrink_to(0, pending);
+                let retried = self.add_region(least, dedicated);
+                retried.map_err(|error| held_up.map_or(NoRoom::Refused(error), NoRoom::Until))
+            }
+            other => other.map_err(NoRoom::Refused),
+        }
+    }
+
+    fn trim(&mut self, pending: Pending<'_>) -> Option<Fence> {
+        self.peak_taken = self.taken;
+        self.shrink_to(0, pending)
+    }
+
+    fn reserved(&self) -> u64 {
+        self.reserved
+    }
+
+    fn capacity(&self) -> u64 {
+        self.capacity
+    }
+}

@@ -1,0 +1,34 @@
+/// A device's memory and traffic at one moment. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The most that `reserved` can be. `None` where the device's memory is unknown and no budget
+    /// was set.
+    pub budget: Option<u64>,
+    /// The logical size of the tensors that are on the device.
+    pub requested: u64,
+    /// The same, rounded as the pool rounds it.
+    pub live: u64,
+    /// The part of `live` that leases hold still.
+    pub leased: u64,
+    /// Device memory taken from the driver: live, cached, or waiting to be freed.
+    pub reserved: u64,
+    /// The most that `reserved` has been.
+    pub peak_reserved: u64,
+    /// Host memory that holds tensors: host tensors, and copies of device tensors.
+    pub host_live: u64,
+    /// Pinned memory taken for tensors, live or cached.
+    pub host_pinned: u64,
+    /// Ordinary memory taken for tensors, live or cached.
+    pub host_ordinary: u64,
+    /// Host memory taken for staging transfers.
+    pub staging: u64,
+    /// How often ordinary memory was used because pinning failed or its budget was taken.
+    pub pin_fallbacks: u64,
+    /// Tensor bytes that crossed the link to the device.
+    pub bytes_to_device: u64,
+    /// Tensor bytes that crossed the link to the host.
+    pub bytes_to_host: u64,
+    /// How often a tensor left the device to make room for another.
+    pub evictions: u64,
+}

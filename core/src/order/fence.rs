@@ -1,0 +1,68 @@
+use std::sync::{Arc, OnceLock};
+
+use smallvec::SmallVec;
+
+use crate::error::{Error, Result};
+
+/// One of a device's streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct StreamId(pub usize);
+
+/// A point in a stream, which counts its operations from 1. Tick 0 is always reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Fence {
+    pub stream: StreamId,
+    pub tick: u64,
+}
+
+/// The latest fence on each of some streams.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Fences(SmallVec<[Fence; 2]>);
+
+impl Fences {
+    pub fn add(&mut self, fence: Fence) {
+        match self.0.iter_mut().find(|known| known.stream == fence.stream) {
+            Some(known) => known.tick = known.tick.max(fence.tick),
+            None => self.0.push(fence),
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        other.iter().for_each(|fence| self.add(fence));
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(Fence) -> bool) {
+        self.0.retain(|fence| keep(*fence));
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Fence> + '_ {
+        self.0.iter().copied()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+/// One queued operation, and how it went.
+#[derive(Clone, Debug)]
+pub(crate) struct Work(Arc<(Fence, OnceLock<Error>)>);
+
+impl Work {
+    pub fn new(fence: Fence) -> Self {
+        Self(Arc::new((fence, OnceLock::new())))
+    }
+
+    pub fn fence(&self) -> Fence {
+        self.0.0
+    }
+
+    /// The failure known so far. `Ok` is final only once the fence is reached.
+    pub fn check(&self) -> Result<()> {
+        self.0.1.get().cloned().map_or(Ok(()), Err)
+    }
+
+    pub(super) fn fail(&self, error: Error) {
+        self.0.1.get_or_init(|| error);
+    }
+}

@@ -1,0 +1,101 @@
+//! The operations that are queued and not yet known to be done.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::Poll;
+
+use smallvec::SmallVec;
+
+use super::{Fence, StreamId, Work};
+use crate::backend::Event;
+use crate::error::{Direction, Error, ErrorKind};
+use crate::portable::Opaque;
+
+pub(super) const MAX_STREAMS: usize = 64;
+
+pub(super) struct Queued {
+    pub work: Work,
+    pub event: Arc<dyn Event>,
+    pub direction: Option<Direction>,
+    pub inputs: SmallVec<[Work; 3]>,
+    pub keep: Option<Arc<dyn Opaque>>,
+}
+
+/// The last retired tick of each stream, readable without a lock.
+pub(super) struct Progress([AtomicU64; MAX_STREAMS]);
+
+impl Progress {
+    pub fn new() -> Self {
+        Self([const { AtomicU64::new(0) }; MAX_STREAMS])
+    }
+
+    pub fn reached(&self, fence: Fence) -> bool {
+        self.0[fence.stream.0].load(Ordering::Acquire) >= fence.tick
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Timeline {
+    pub submitted: u64,
+    pub queued: VecDeque<Queued>,
+}
+
+#[derive(Default)]
+pub(super) struct Log {
+    pub timelines: Vec<Timeline>,
+    /// What retired operations kept alive. Dropping it can run any code, so not under a lock.
+    pub spent: Vec<Arc<dyn Opaque>>,
+    pub lost: Option<Error>,
+}
+
+impl Log {
+    /// The event behind a fence, unless that is retired.
+    pub fn event(&self, fence: Fence) -> Option<Arc<dyn Event>> {
+        let queued = &self.timelines[fence.stream.0].queued;
+        let index = fence.tick.checked_sub(queued.front()?.work.fence().tick)?;
+        queued.get(index as usize).map(|operation| operation.event.clone())
+    }
+
+    pub fn fail(&mut self, work: &Work, error: Error) {
+        if error.kind() == ErrorKind::DeviceLost {
+            self.lost.get_or_insert_with(|| error.clone());
+        }
+        work.fail(error);
+    }
+
+    /// Retires the finished operations of a stream, up to a fence, and settles how each went.
+    pub fn retire(&mut self, up_to: Fence, progress: &Progress) {
+        let StreamId(stream) = up_to.stream;
+        while !progress.reached(up_to) {
+            let Some(front) = self.timelines[stream].queued.front() else { return };
+            let Poll::Ready(outcome) = front.event.status() else { return };
+            // A failed input fails its reader, so the inputs' verdicts come first.
+            while let Some(input) = self.unsettled_input(stream, progress) {
+                self.retire(input, progress);
+                if !progress.reached(input) {
+                    return;
+                }
+            }
+            let Some(done) = self.timelines[stream].queued.pop_front() else { return };
+            let outcome = outcome.map_err(|error| in_direction(error, done.direction));
+            if let Err(error) = done.inputs.iter().try_for_each(Work::check).and(outcome) {
+                self.fail(&done.work, error);
+            }
+            self.spent.extend(done.keep);
+            progress.0[stream].store(done.work.fence().tick, Ordering::Release);
+        }
+    }
+
+    fn unsettled_input(&self, stream: usize, progress: &Progress) -> Option<Fence> {
+        let inputs = &self.timelines[stream].queued.front()?.inputs;
+        inputs.iter().map(Work::fence).find(|&fence| !progress.reached(fence))
+    }
+}
+
+pub(super) fn in_direction(error: Error, direction: Option<Direction>) -> Error {
+    match direction {
+        Some(direction) => error.in_copy(direction),
+        None => error,
+    }
+}

@@ -1,0 +1,14 @@
+//! When things happen: streams, the fences between them, and futures of their work.
+
+mod completion;
+mod fence;
+mod log;
+mod streams;
+mod tasks;
+pub(crate) mod threads;
+mod waiting;
+
+pub use completion::Completion;
+pub(crate) use fence::{Fence, Fences, StreamId, Work};
+pub(crate) use streams::{Operation, Streams};
+pub(crate) use tasks::{Tasks, TasksOwner};

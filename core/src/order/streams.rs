@@ -1,0 +1,201 @@
+//! Puts operations on a device's streams, in an order that their memory allows.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::log::{Log, MAX_STREAMS, Progress, Queued, Timeline, in_direction};
+use super::waiting::Watcher;
+use super::{Fence, Fences, StreamId, Work};
+use crate::backend::{Executor, Stream};
+use crate::error::{Direction, Error, ErrorKind, Result};
+use crate::portable::{HAS_THREADS, Opaque};
+
+/// A stream that nobody waits for is still retired this often, which bounds its log.
+const RETIRE_EVERY: u64 = 32;
+
+/// What one operation depends on.
+#[derive(Default)]
+pub(crate) struct Operation {
+    /// Earlier uses of memory that it overwrites.
+    pub after: Fences,
+    /// The work that wrote what it reads. If any of that fails, so does this.
+    pub inputs: SmallVec<[Work; 3]>,
+    /// Lives until the operation is done.
+    pub keep: Option<Arc<dyn Opaque>>,
+    pub direction: Option<Direction>,
+}
+
+impl Operation {
+    pub fn copy(direction: Direction, input: Option<Work>) -> Self {
+        Self { inputs: input.into_iter().collect(), direction: Some(direction), ..Self::default() }
+    }
+}
+
+/// What the watcher threads share with the streams.
+pub(super) struct Timelines {
+    pub log: Mutex<Log>,
+    pub progress: Progress,
+}
+
+impl Timelines {
+    pub fn retire(&self, up_to: Fence) {
+        let mut log = self.log.lock();
+        log.retire(up_to, &self.progress);
+        let spent = std::mem::take(&mut log.spent);
+        drop(log);
+        drop(spent);
+    }
+}
+
+pub(super) struct Lane {
+    stream: Mutex<Box<dyn Stream>>,
+    pub watcher: Watcher,
+}
+
+pub(crate) struct Streams {
+    pub compute: StreamId,
+    pub upload: StreamId,
+    pub download: StreamId,
+    pub(super) timelines: Arc<Timelines>,
+    lanes: [OnceLock<Box<Lane>>; MAX_STREAMS],
+}
+
+impl Streams {
+    pub fn new(executor: &dyn Executor) -> Result<Self> {
+        let mut streams = Self {
+            compute: StreamId(0),
+            upload: StreamId(0),
+            download: StreamId(0),
+            timelines: Arc::new(Timelines { log: Mutex::default(), progress: Progress::new() }),
+            lanes: [const { OnceLock::new() }; MAX_STREAMS],
+        };
+        streams.add(executor)?;
+        if executor.capabilities().separate_streams {
+            streams.upload = streams.add(executor)?;
+            streams.download = streams.add(executor)?;
+        }
+        Ok(streams)
+    }
+
+    fn add(&self, executor: &dyn Executor) -> Result<StreamId> {
+        let stream = Mutex::new(executor.create_stream()?);
+        let mut log = self.timelines.log.lock();
+        let id = StreamId(log.timelines.len());
+        let lane = self.lanes.get(id.0).ok_or_else(|| {
+            Error::new(
+                ErrorKind::Unsupported,
+                format!("a device has at most {MAX_STREAMS} streams"),
+            )
+        })?;
+        lane.get_or_init(|| Box::new(Lane { stream, watcher: Watcher::default() }));
+        log.timelines.push(Timeline::default());
+        Ok(id)
+    }
+
+    pub(super) fn lane(&self, id: StreamId) -> &Lane {
+        self.lanes[id.0].get().expect("a stream id comes from `add`")
+    }
+
+    pub fn is_single(&self) -> bool {
+        self.upload == self.compute
+    }
+
+    /// Queues an operation behind what it depends on. A failure is in the work, whose fence still
+    /// covers whatever part did get queued.
+    pub fn submit(
+        &self,
+        id: StreamId,
+        mut operation: Operation,
+        queue: impl FnOnce(&mut dyn Stream) -> Result<()>,
+    ) -> Work {
+        operation.inputs.iter().for_each(|input| operation.after.add(input.fence()));
+        operation.after.retain(|fence| fence.stream != id && !self.reached(fence));
+        let log = self.timelines.log.lock();
+        let refusal = log.lost.clone().map_or(Ok(()), Err);
+        if let Err(error) = refusal.and_then(|()| operation.inputs.iter().try_for_each(Work::check))
+        {
+            let work = Work::new(Fence { stream: id, tick: 0 });
+            work.fail(error);
+            return work;
+        }
+        let waits: SmallVec<[_; 2]> = operation.after.iter().filter_map(|f| log.event(f)).collect();
+        drop(log);
+
+        let mut stream = self.lane(id).stream.lock();
+        let queued = waits.iter().try_for_each(|event| stream.wait(event));
+        let queued = queued.and_then(|()| queue(&mut **stream));
+        let event = stream.signal();
+
+        let mut log = self.timelines.log.lock();
+        let fence = Fence { stream: id, tick: log.timelines[id.0].submitted + 1 };
+        let work = Work::new(fence);
+        let Operation { mut inputs, keep, direction, .. } = operation;
+        if let Err(error) = queued {
+            log.fail(&work, in_direction(error, direction));
+            inputs.clear();
+        }
+        let timeline = &mut log.timelines[id.0];
+        timeline.submitted = fence.tick;
+        timeline.queued.push_back(Queued { work: work.clone(), event, direction, inputs, keep });
+        drop((log, stream));
+        if fence.tick.is_multiple_of(RETIRE_EVERY) {
+            self.timelines.retire(fence);
+        }
+        work
+    }
+
+    /// Whether the fence is known to be reached. This does not ask the device.
+    pub fn reached(&self, fence: Fence) -> bool {
+        self.timelines.progress.reached(fence)
+    }
+
+    /// Asks the device whether the fence is reached. It runs no foreign code, so a caller may hold locks.
+    pub fn query(&self, fence: Fence) -> bool {
+        if !self.reached(fence) {
+            self.timelines.log.lock().retire(fence, &self.timelines.progress);
+        }
+        self.reached(fence)
+    }
+
+    /// The first of `fences` that the device has not reached.
+    pub fn first_pending(&self, fences: &Fences) -> Option<Fence> {
+        fences.iter().find(|&fence| !self.query(fence))
+    }
+
+    /// The fence behind everything queued on a stream so far.
+    pub fn tail(&self, stream: StreamId) -> Fence {
+        Fence { stream, tick: self.timelines.log.lock().timelines[stream.0].submitted }
+    }
+
+    pub fn tails(&self) -> Vec<Fence> {
+        let count = self.timelines.log.lock().timelines.len();
+        (0..count).map(|stream| self.tail(StreamId(stream))).collect()
+    }
+
+    /// Retires all finished work, and drops what it kept alive.
+    pub fn retire_all(&self) {
+        self.tails().into_iter().for_each(|tail| self.timelines.retire(tail));
+    }
+
+    pub fn check_alive(&self) -> Result<()> {
+        self.timelines.log.lock().lost.clone().map_or(Ok(()), Err)
+    }
+
+    /// Blocks until the device touches no memory any more. A browser cannot block, and need not:
+    /// there the streams' own spans keep their regions alive.
+    pub fn drain(&self) {
+        for tail in self.tails().into_iter().filter(|_| HAS_THREADS) {
+            let event = self.timelines.log.lock().event(tail);
+            event.inspect(|event| event.block());
+        }
+        self.retire_all();
+    }
+}
+
+impl Drop for Streams {
+    fn drop(&mut self) {
+        self.drain();
+    }
+}

@@ -1,0 +1,192 @@
+//! Runs the work that goes on while the user does not poll: swaps, evictions and callbacks.
+
+use std::collections::VecDeque;
+use std::future::Future;
+use std::panic::AssertUnwindSafe;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::thread::JoinHandle;
+
+use async_task::Runnable;
+use futures_lite::FutureExt;
+use parking_lot::{Condvar, Mutex};
+
+use super::threads;
+use crate::error::{Error, Result};
+use crate::portable::MaybeSend;
+
+/// A device's two executors. Callbacks have their own, so one that blocks holds up no transfer.
+#[derive(Clone)]
+pub(crate) struct Tasks(Arc<Executors>);
+
+struct Executors {
+    transfers: Arc<Executor>,
+    callbacks: Arc<Executor>,
+}
+
+impl Tasks {
+    /// Starts `future` now. It runs to its end, whatever becomes of the handle.
+    pub fn spawn<T: MaybeSend + 'static>(
+        &self,
+        future: impl Future<Output = Result<T>> + MaybeSend + 'static,
+    ) -> Task<Result<T>> {
+        self.0.transfers.spawn(catching("a background transfer", future))
+    }
+
+    /// Runs `future` to its end, and then `callback` with its result.
+    pub fn spawn_then<T: MaybeSend + 'static>(
+        &self,
+        future: impl Future<Output = Result<T>> + MaybeSend + 'static,
+        callback: impl FnOnce(Result<T>) + MaybeSend + 'static,
+    ) {
+        let task = self.spawn(future);
+        // A panic in the callback is the user's, and the panic hook has reported it.
+        self.0.callbacks.spawn(catching("a callback", async move {
+            callback(task.await);
+            Ok(())
+        }));
+    }
+}
+
+async fn catching<T>(who: &str, future: impl Future<Output = Result<T>>) -> Result<T> {
+    let outcome = AssertUnwindSafe(future).catch_unwind().await;
+    outcome.unwrap_or_else(|panic| Err(Error::from_panic(who, &*panic)))
+}
+
+/// On drop, lets every task finish and ends the threads.
+pub(crate) struct TasksOwner(pub Tasks);
+
+impl TasksOwner {
+    pub fn new() -> Self {
+        // Two, so that one direction's staged copy does not hold up the other's.
+        let (transfers, callbacks) = (Executor::new("task", 2), Executor::new("callback", 1));
+        Self(Tasks(Arc::new(Executors { transfers, callbacks })))
+    }
+}
+
+impl Drop for TasksOwner {
+    fn drop(&mut self) {
+        threads::join(self.0.0.transfers.close());
+        // A callback may wait for the very thread that closes the device, so it is not waited for.
+        let callbacks = &self.0.0.callbacks;
+        let threads = callbacks.close();
+        if callbacks.state.lock().unfinished == 0 {
+            threads::join(threads);
+        }
+    }
+}
+
+/// The result of a spawned future.
+pub(crate) struct Task<T>(Option<async_task::Task<T>>);
+
+impl<T> Future for Task<T> {
+    type Output = T;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
+        self.0.as_mut().map_or(Poll::Pending, |task| task.poll(cx))
+    }
+}
+
+impl<T> Drop for Task<T> {
+    fn drop(&mut self) {
+        if let Some(task) = self.0.take() {
+            task.detach();
+        }
+    }
+}
+
+struct Executor {
+    role: &'static str,
+    max_threads: usize,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    runnable: VecDeque<Runnable>,
+    unfinished: usize,
+    running_threads: usize,
+    idle_threads: usize,
+    handles: Vec<JoinHandle<()>>,
+    closed: bool,
+}
+
+impl Executor {
+    fn new(role: &'static str, max_threads: usize) -> Arc<Self> {
+        Arc::new(Self { role, max_threads, state: Mutex::default(), changed: Condvar::new() })
+    }
+
+    fn spawn<T: MaybeSend + 'static>(
+        self: &Arc<Self>,
+        future: impl Future<Output = T> + MaybeSend + 'static,
+    ) -> Task<T> {
+        self.state.lock().unfinished += 1;
+        let (counter, scheduler) = (self.clone(), self.clone());
+        let counted = async move {
+            let output = future.await;
+            counter.state.lock().unfinished -= 1;
+            output
+        };
+        let schedule = move |runnable| scheduler.schedule(runnable);
+        #[cfg(not(target_family = "wasm"))]
+        let (runnable, task) = async_task::spawn(counted, schedule);
+        #[cfg(target_family = "wasm")]
+        let (runnable, task) = async_task::spawn_local(counted, schedule);
+        runnable.schedule();
+        Task(Some(task))
+    }
+
+    fn schedule(self: &Arc<Self>, runnable: Runnable) {
+        let mut state = self.state.lock();
+        state.runnable.push_back(runnable);
+        if state.runnable.len() > state.idle_threads && state.running_threads < self.max_threads {
+            let executor = self.clone();
+            if let Some(thread) = threads::spawn(self.role, move || executor.run()) {
+                state.running_threads += 1;
+                state.handles.push(thread);
+            }
+        }
+        if state.running_threads > 0 {
+            self.changed.notify_one();
+        } else if let Some(runnable) = state.runnable.pop_back() {
+            drop(state);
+            run_without_a_thread(runnable);
+        }
+    }
+
+    fn run(&self) {
+        let mut state = self.state.lock();
+        loop {
+            if let Some(runnable) = state.runnable.pop_front() {
+                parking_lot::MutexGuard::unlocked(&mut state, || runnable.run());
+            } else if state.closed && state.unfinished == 0 {
+                state.running_threads -= 1;
+                self.changed.notify_all();
+                return;
+            } else {
+                state.idle_threads += 1;
+                self.changed.wait(&mut state);
+                state.idle_threads -= 1;
+            }
+        }
+    }
+
+    /// Tells the threads to end once no task is left.
+    fn close(&self) -> Vec<JoinHandle<()>> {
+        let mut state = self.state.lock();
+        state.closed = true;
+        self.changed.notify_all();
+        std::mem::take(&mut state.handles)
+    }
+}
+
+fn run_without_a_thread(runnable: Runnable) {
+    #[cfg(target_family = "wasm")]
+    wasm_bindgen_futures::spawn_local(async move {
+        runnable.run();
+    });
+    #[cfg(not(target_family = "wasm"))]
+    runnable.run();
+}

@@ -1,0 +1,111 @@
+use std::fmt;
+
+use smallvec::SmallVec;
+
+use crate::error::{Error, Result};
+
+/// The dimensions of a contiguous, row-major tensor.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Shape(SmallVec<[u64; 4]>);
+
+impl Shape {
+    /// The most dimensions that a shape can have.
+    pub const MAX_RANK: usize = 64;
+    /// Keeps every size in bits, of the widest dtype too, within a `u64`.
+    const MAX_ELEMENTS: u64 = 1 << 56;
+
+    /// The shape with no dimensions, which holds one element.
+    pub fn scalar() -> Self {
+        Self::default()
+    }
+
+    /// Checks and keeps `dims`. Their product, zeros left out, may not exceed 2^56.
+    pub fn new<D: Copy + TryInto<u64> + fmt::Debug>(dims: &[D]) -> Result<Self> {
+        if dims.len() > Self::MAX_RANK {
+            let (rank, limit) = (dims.len(), Self::MAX_RANK);
+            return Err(Error::invalid(format!("rank {rank} is above the limit of {limit}")));
+        }
+        let checked: Option<SmallVec<[u64; 4]>> =
+            dims.iter().map(|&dim| dim.try_into().ok()).collect();
+        let checked = checked
+            .ok_or_else(|| Error::invalid(format!("shape {dims:?} has a negative dimension")))?;
+        let product = checked.iter().fold(1u64, |product, &dim| product.saturating_mul(dim.max(1)));
+        if product > Self::MAX_ELEMENTS {
+            return Err(Error::invalid(format!(
+                "shape {dims:?} overflows: the limit is 2^56 elements"
+            )));
+        }
+        Ok(Self(checked))
+    }
+
+    /// The dimensions, outermost first.
+    pub fn dims(&self) -> &[u64] {
+        &self.0
+    }
+
+    /// The number of dimensions.
+    pub fn rank(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The number of elements.
+    pub fn element_count(&self) -> u64 {
+        self.0.iter().product()
+    }
+
+    /// The same shape with no more rows than it had.
+    pub(super) fn with_rows(&self, rows: u64) -> Self {
+        let mut dims = self.0.clone();
+        dims[0] = rows;
+        Self(dims)
+    }
+}
+
+impl fmt::Debug for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{:?}", self.dims()))
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// What can be passed as a shape: an array, slice or `Vec` of any integer type, a [`Shape`], or
+/// `()` for a scalar.
+pub trait IntoShape {
+    /// Checks the dimensions, as [`Shape::new`] does.
+    fn into_shape(self) -> Result<Shape>;
+}
+
+impl IntoShape for Shape {
+    fn into_shape(self) -> Result<Shape> {
+        Ok(self)
+    }
+}
+
+impl IntoShape for &Shape {
+    fn into_shape(self) -> Result<Shape> {
+        Ok(self.clone())
+    }
+}
+
+impl IntoShape for () {
+    fn into_shape(self) -> Result<Shape> {
+        Ok(Shape::scalar())
+    }
+}
+
+macro_rules! lists_of_dims {
+    ($($list:ty $(, const $len:ident)?;)*) => {$(
+        impl<D: Copy + TryInto<u64> + fmt::Debug $(, const $len: usize)?> IntoShape for $list {
+            fn into_shape(self) -> Result<Shape> {
+                Shape::new(&self[..])
+            }
+        }
+    )*};
+}
+
+lists_of_dims! { [D; N], const N; &[D; N], const N; &[D]; Vec<D>; &Vec<D>; }

@@ -1,0 +1,98 @@
+use std::fmt;
+use std::ops::{Bound, Range, RangeBounds};
+
+use super::{DType, Element, IntoShape, Shape};
+use crate::error::{Error, ErrorKind, Result};
+
+/// A dtype with a shape, and every check of an access against them.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Layout {
+    pub dtype: DType,
+    pub shape: Shape,
+}
+
+impl Layout {
+    pub fn new(dtype: DType, shape: impl IntoShape) -> Result<Self> {
+        Ok(Self { dtype, shape: shape.into_shape()? })
+    }
+
+    pub fn size(&self) -> u64 {
+        (self.shape.element_count() * self.dtype.bits()).div_ceil(8)
+    }
+
+    pub fn check_element<T: Element>(&self) -> Result<()> {
+        const {
+            assert!(
+                size_of::<T>() as u64 * 8 == T::DTYPE.bits(),
+                "Element::DTYPE has another width"
+            )
+        };
+        self.check_dtype(T::DTYPE)
+    }
+
+    pub fn check_dtype(&self, dtype: DType) -> Result<()> {
+        if dtype == self.dtype {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::DTypeMismatch, format!("the tensor is {self}, not {dtype}")))
+    }
+
+    /// Checks that `len` bytes are exactly the tensor.
+    pub fn check_whole(&self, len: u64) -> Result<()> {
+        let size = self.size();
+        if len == size {
+            return Ok(());
+        }
+        Err(out_of_bounds(format!("{self} takes {size} bytes, but the host data has {len} bytes")))
+    }
+
+    /// Checks that `len` bytes from `offset` lie inside the tensor.
+    pub fn check_range(&self, offset: u64, len: u64) -> Result<()> {
+        let size = self.size();
+        if offset.checked_add(len).is_some_and(|end| end <= size) {
+            return Ok(());
+        }
+        Err(out_of_bounds(format!(
+            "{len} bytes at offset {offset} do not fit in {self}, which has {size} bytes"
+        )))
+    }
+
+    /// The layout of a range of the outermost dimension, and where its bytes lie.
+    pub fn rows(&self, rows: impl RangeBounds<u64>) -> Result<(Self, Range<u64>)> {
+        let Some((&count, row)) = self.shape.dims().split_first() else {
+            return Err(Error::invalid("a scalar has no rows"));
+        };
+        let start = match rows.start_bound() {
+            Bound::Included(&row) => row,
+            Bound::Excluded(&row) => row.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match rows.end_bound() {
+            Bound::Included(&row) => row.saturating_add(1),
+            Bound::Excluded(&row) => row,
+            Bound::Unbounded => count,
+        };
+        if start > end || end > count {
+            return Err(out_of_bounds(format!("rows {start}..{end} are not within {self}")));
+        }
+        let part = Self { dtype: self.dtype, shape: self.shape.with_rows(end - start) };
+        let row_bits = row.iter().product::<u64>() * self.dtype.bits();
+        let on_a_byte = |row: u64| (row * row_bits).is_multiple_of(8);
+        if start < end && !(on_a_byte(start) && (on_a_byte(end) || end == count)) {
+            return Err(Error::invalid(format!("rows {start}..{end} of {self} split a byte")));
+        }
+        let offset = start * row_bits / 8;
+        let bytes = offset..offset + part.size();
+        Ok((part, bytes))
+    }
+}
+
+fn out_of_bounds(message: String) -> Error {
+    Error::new(ErrorKind::OutOfBounds, message)
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.dtype, self.shape)
+    }
+}

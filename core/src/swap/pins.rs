@@ -1,0 +1,244 @@
+//! Tensors held still for one operation, and the record of what it did to them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+use web_time::Instant;
+
+use super::table::{Entry, EntryId, Motion, Table};
+use super::{Storage, Swap};
+use crate::backend::{COPY_ALIGNMENT, Span, Stream};
+use crate::error::Result;
+use crate::memory::HostBlock;
+use crate::order::{Fences, Operation, StreamId, Work};
+
+/// How long tensors that a background task brought in wait for the request that wanted them.
+/// Without it, two requests could take turns evicting each other's.
+const GRACE: Duration = Duration::from_millis(5);
+
+/// What an operation does with a tensor. A writer must be its only user.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Access {
+    Update,
+    /// The old value is not needed.
+    Overwrite,
+    Read,
+}
+
+/// What a pinned block needs before it holds its tensor's value.
+pub(super) enum Fill {
+    Zeros,
+    From(Arc<HostBlock>),
+}
+
+/// What became of a tensor while it was pinned.
+enum Outcome {
+    Unchanged,
+    /// The block now holds the value that the tensor had.
+    Filled,
+    /// The block holds a new value.
+    Written,
+    Saved {
+        host: Arc<HostBlock>,
+        evicted: bool,
+    },
+}
+
+pub(super) struct Pinned {
+    id: EntryId,
+    access: Access,
+    /// The motion that this pin began, and ends.
+    motion: Motion,
+    outcome: Outcome,
+    pub fill: Option<Fill>,
+    pub size: u64,
+    /// The whole block, with its rounding.
+    pub block: Span,
+    pub uses: Fences,
+    pub written: Option<Work>,
+}
+
+pub(super) type PinnedSet = SmallVec<[Pinned; 2]>;
+
+impl Pinned {
+    /// For an entry whose pin is counted already. `is_new` if it just got its block.
+    pub fn for_use(id: EntryId, entry: &mut Entry, access: Access, is_new: bool) -> Self {
+        let fill = match &entry.host {
+            Some(host) if is_new => Some(Fill::From(host.clone())),
+            None if entry.blank && access != Access::Overwrite => Some(Fill::Zeros),
+            _ => None,
+        };
+        let motion = if fill.is_some() { Motion::Arriving } else { Motion::Still };
+        entry.spared_until = None;
+        Self {
+            fill: fill.filter(|_| access != Access::Overwrite),
+            ..Self::new(id, entry, access, motion)
+        }
+    }
+
+    pub fn for_saving(id: EntryId, entry: &mut Entry) -> Self {
+        entry.pins += 1;
+        Self::new(id, entry, Access::Read, Motion::Leaving)
+    }
+
+    fn new(id: EntryId, entry: &mut Entry, access: Access, motion: Motion) -> Self {
+        if motion != Motion::Still {
+            entry.motion = motion;
+        }
+        let resident = entry.resident.as_ref().expect("a pinned entry has a block");
+        Self {
+            id,
+            access,
+            motion,
+            outcome: Outcome::Unchanged,
+            fill: None,
+            size: entry.size,
+            block: resident.block.span.clone(),
+            uses: resident.uses.clone(),
+            written: resident.written.clone().filter(|_| access != Access::Overwrite),
+        }
+    }
+
+    /// The tensor's bytes, with their padding.
+    pub fn padded(&self) -> Span {
+        self.block.part(0, self.size.next_multiple_of(COPY_ALIGNMENT))
+    }
+
+    pub fn record_write(&mut self, work: Option<Work>) {
+        (self.written, self.outcome) = (work, Outcome::Written);
+    }
+
+    pub fn record_fill(&mut self, work: Option<Work>) {
+        (self.written, self.outcome) = (work, Outcome::Filled);
+    }
+
+    pub fn record_save(&mut self, host: Arc<HostBlock>, evicted: bool) {
+        self.outcome = Outcome::Saved { host, evicted };
+    }
+
+    fn release(self, table: &mut Table, spared_until: Option<Instant>) {
+        let unfilled =
+            self.motion == Motion::Arriving && matches!(self.outcome, Outcome::Unchanged);
+        let outdated = table.update(self.id, |entry| {
+            if self.motion != Motion::Still {
+                entry.motion = Motion::Still;
+            }
+            entry.spared_until = spared_until;
+            let resident = entry.resident.as_mut().expect("a pinned entry has a block");
+            resident.uses.merge(&self.uses);
+            // Unpinning may free the entry, so an unfilled one stays pinned until it is vacated.
+            entry.pins -= u32::from(!unfilled);
+            match self.outcome {
+                Outcome::Unchanged => None,
+                Outcome::Filled => {
+                    (resident.written, entry.blank) = (self.written, false);
+                    None
+                }
+                Outcome::Written => {
+                    (resident.written, entry.blank) = (self.written, false);
+                    (entry.failure, entry.swapped_out) = (None, false);
+                    entry.host.take()
+                }
+                Outcome::Saved { host, evicted } => {
+                    entry.host = Some(host);
+                    if evicted {
+                        entry.give_up_block();
+                    }
+                    None
+                }
+            }
+        });
+        table.garbage.extend(outdated);
+        if unfilled {
+            table.vacate(self.id);
+            table.update(self.id, |entry| entry.pins -= 1);
+        }
+    }
+}
+
+/// An operation's tensors, each with a block that stays in place until this is dropped.
+pub(crate) struct Pins {
+    pub(super) swap: Arc<Swap>,
+    /// Sorted by id.
+    pub(super) items: PinnedSet,
+    spared_until: Option<Instant>,
+}
+
+impl Pins {
+    pub(super) fn new(swap: &Arc<Swap>, items: PinnedSet) -> Self {
+        Self { swap: swap.clone(), items, spared_until: None }
+    }
+
+    /// The block of one of the tensors. An empty tensor has none.
+    pub fn block(&self, storage: &Storage) -> Option<&Span> {
+        let index = self.items.binary_search_by_key(&storage.id, |item| item.id).ok()?;
+        Some(&self.items[index].block)
+    }
+
+    /// Queues work that accesses the tensors as was declared, behind what that has to wait for.
+    pub fn submit(
+        &mut self,
+        stream: StreamId,
+        mut operation: Operation,
+        queue: impl FnOnce(&mut dyn Stream) -> Result<()>,
+    ) -> Work {
+        for item in &self.items {
+            operation.inputs.extend(item.written.clone());
+            if item.access != Access::Read {
+                operation.after.merge(&item.uses);
+            }
+        }
+        let work = self.swap.link.streams.submit(stream, operation, queue);
+        for item in &mut self.items {
+            item.uses.add(work.fence());
+            if item.access != Access::Read {
+                item.record_write(Some(work.clone()));
+            }
+        }
+        work
+    }
+
+    /// Keeps the tensors in place for as long as the user likes.
+    pub fn into_held(self) -> Held {
+        let ids: SmallVec<_> = self.items.iter().map(|item| item.id).collect();
+        let mut table = self.swap.lock();
+        for &id in &ids {
+            table.update(id, |entry| (entry.leases, entry.swapped_out) = (entry.leases + 1, false));
+        }
+        drop(table);
+        Held { swap: self.swap.clone(), ids }
+    }
+
+    pub(super) fn release_with_grace(mut self) {
+        self.spared_until = Some(Instant::now() + GRACE);
+    }
+}
+
+impl Drop for Pins {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            // What was queued before the panic went unrecorded.
+            for tail in self.swap.link.streams.tails() {
+                self.items.iter_mut().for_each(|item| item.uses.add(tail));
+            }
+        }
+        let mut table = self.swap.lock();
+        self.items.drain(..).for_each(|item| item.release(&mut table, self.spared_until));
+        table.announce_release();
+    }
+}
+
+/// The leases on some tensors.
+pub(crate) struct Held {
+    swap: Arc<Swap>,
+    ids: SmallVec<[EntryId; 2]>,
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        let mut table = self.swap.lock();
+        self.ids.iter().for_each(|&id| table.update(id, |entry| entry.leases -= 1));
+        table.announce_release();
+    }
+}

@@ -1,0 +1,216 @@
+//! One attempt, under the table's lock, to get all of an operation's tensors onto the device.
+
+use std::cmp::Reverse;
+
+use smallvec::SmallVec;
+use web_time::Instant;
+
+use super::pins::{Access, Pinned, PinnedSet};
+use super::table::{EntryId, Motion, Resident, Table};
+use crate::error::{Error, ErrorKind, Result, Shortage};
+use crate::memory::{Allocation, rounded};
+use crate::order::{Fence, StreamId};
+
+/// Sorted by id, with no id twice.
+pub(super) type Needs = [(EntryId, Access)];
+
+/// Why an attempt has to be made again.
+pub(super) enum Obstacle {
+    /// Another operation or an eviction has to end. It holds the table's epoch.
+    Pins(u64),
+    Fence(Fence),
+    /// The only candidates were just brought in for someone else.
+    Spared,
+}
+
+/// Why the pool had no block.
+enum Failure {
+    Obstacle(Obstacle),
+    /// Nothing else is left to evict.
+    Exhausted(Option<Error>),
+}
+
+impl Table {
+    /// Pins all of `needs`, or none. Tensors that must be saved to make room are added to
+    /// `victims`, whatever the outcome.
+    pub fn try_pin(
+        &mut self,
+        needs: &Needs,
+        stream: StreamId,
+        victims: &mut Vec<Pinned>,
+    ) -> Result<Result<PinnedSet, Obstacle>> {
+        for &(id, access) in needs {
+            let entry = &self[id];
+            if entry.motion == Motion::Arriving
+                || (entry.motion == Motion::Leaving && access != Access::Read)
+            {
+                return Ok(Err(Obstacle::Pins(self.epoch)));
+            }
+            if access != Access::Overwrite {
+                entry.check()?;
+            }
+            // A swap-in that failed is simply made again.
+            if entry.host.is_some() && !entry.is_held() && entry.check_block().is_err() {
+                self.vacate(id);
+            }
+        }
+        let mut trimmed = false;
+        loop {
+            let refusal = match self.place(needs, stream, victims)? {
+                Ok(pinned) => return Ok(Ok(pinned)),
+                Err(Failure::Obstacle(obstacle)) => return Ok(Err(obstacle)),
+                Err(Failure::Exhausted(refusal)) => refusal,
+            };
+            // What is left may lie scattered, so start over from an empty pool.
+            let movable =
+                |&(id, _): &(EntryId, Access)| self[id].resident.is_some() && !self[id].is_held();
+            let own: Vec<_> = needs.iter().copied().filter(movable).collect();
+            own.iter().for_each(|&(id, _)| self.evict(id, victims));
+            if self.totals.pins > 0 {
+                return Ok(Err(Obstacle::Pins(self.epoch)));
+            }
+            if trimmed && own.is_empty() {
+                return Err(self.refuse(needs, refusal));
+            }
+            trimmed = true;
+            if let Some(fence) = self.pool.trim(&self.streams) {
+                return Ok(Err(Obstacle::Fence(fence)));
+            }
+        }
+    }
+
+    fn place(
+        &mut self,
+        needs: &Needs,
+        stream: StreamId,
+        victims: &mut Vec<Pinned>,
+    ) -> Result<Result<PinnedSet, Failure>> {
+        let ids = || needs.iter().map(|&(id, _)| id);
+        let mut missing: SmallVec<[_; 4]> =
+            ids().filter(|&id| self[id].resident.is_none()).collect();
+        if !missing.is_empty() {
+            self.check_possible(needs)?;
+        }
+        ids().for_each(|id| self.update(id, |entry| entry.pins += 1));
+        missing.sort_by_key(|&id| Reverse(self[id].size));
+        let mut to_come: u64 = missing.iter().map(|&id| rounded(self[id].size)).sum();
+        for (placed, &id) in missing.iter().enumerate() {
+            if let Err(failure) = self.find_block(id, to_come, needs.len(), stream, victims) {
+                missing[..placed].iter().for_each(|&id| self.vacate(id));
+                ids().for_each(|id| self.update(id, |entry| entry.pins -= 1));
+                return Ok(Err(failure));
+            }
+            to_come -= rounded(self[id].size);
+        }
+        missing.sort_unstable();
+        let pin = |&(id, access): &(EntryId, Access)| {
+            self.update(id, |entry| {
+                Pinned::for_use(id, entry, access, missing.binary_search(&id).is_ok())
+            })
+        };
+        Ok(Ok(needs.iter().map(pin).collect()))
+    }
+
+    /// Refuses, before anything is evicted for it, what no eviction could make room for.
+    fn check_possible(&self, needs: &Needs) -> Result<()> {
+        let entries = || needs.iter().map(|&(id, _)| &self[id]);
+        let unleased = entries().filter(|entry| entry.leases == 0);
+        let wanted = unleased.fold(0u64, |sum, entry| sum.saturating_add(rounded(entry.size)));
+        let fits = wanted <= self.pool.capacity() - self.totals.leased;
+        if fits && entries().all(|entry| entry.size <= self.largest_resident) {
+            return Ok(());
+        }
+        Err(self.refuse(needs, None))
+    }
+
+    fn find_block(
+        &mut self,
+        id: EntryId,
+        to_come: u64,
+        own_pins: usize,
+        stream: StreamId,
+        victims: &mut Vec<Pinned>,
+    ) -> Result<(), Failure> {
+        let wait_for_pins = |table: &Self| Failure::Obstacle(Obstacle::Pins(table.epoch));
+        loop {
+            let refusal = match self.allocate(id, stream) {
+                Ok(()) => return Ok(()),
+                Err(Failure::Exhausted(refusal)) => refusal,
+                Err(obstacle) => return Err(obstacle),
+            };
+            let others_pin = self.totals.pins > own_pins as u64;
+            let free = self.pool.capacity() - self.pool.live;
+            // With enough free already, it lies scattered, and a whole share more has to go.
+            let lacking = if free >= to_come { to_come } else { to_come - free };
+            let hopeless = free + self.totals.leaving + self.totals.evictable < to_come;
+            if self.totals.leaving >= lacking || (hopeless && others_pin) {
+                return Err(wait_for_pins(self));
+            }
+            match self.oldest() {
+                Some(oldest)
+                    if self[oldest].spared_until.is_some_and(|end| Instant::now() < end) =>
+                {
+                    return Err(Failure::Obstacle(Obstacle::Spared));
+                }
+                Some(oldest) => self.evict(oldest, victims),
+                None if others_pin => return Err(wait_for_pins(self)),
+                None => return Err(Failure::Exhausted(refusal)),
+            }
+        }
+    }
+
+    fn allocate(&mut self, id: EntryId, stream: StreamId) -> Result<(), Failure> {
+        match self.pool.allocate(rounded(self[id].size), stream, &self.streams) {
+            Allocation::Made(block, uses) => {
+                self.update(id, |entry| {
+                    entry.resident = Some(Resident { block, uses, written: None })
+                });
+                Ok(())
+            }
+            Allocation::Full(refusal) => Err(Failure::Exhausted(refusal)),
+            Allocation::Later(fence) => Err(Failure::Obstacle(Obstacle::Fence(fence))),
+        }
+    }
+
+    /// Gives a blank entry a block if that needs no eviction, and says whether it did.
+    pub fn place_if_room(&mut self, id: EntryId, stream: StreamId) -> bool {
+        self[id].size <= self.largest_resident && self.allocate(id, stream).is_ok()
+    }
+
+    fn evict(&mut self, id: EntryId, victims: &mut Vec<Pinned>) {
+        self.evictions += 1;
+        log::trace!("evicting {} bytes", self[id].size);
+        if self[id].needs_saving() {
+            victims.push(self.update(id, |entry| Pinned::for_saving(id, entry)));
+        } else {
+            self.vacate(id);
+        }
+    }
+
+    fn refuse(&self, needs: &Needs, refusal: Option<Error>) -> Error {
+        let sizes = || needs.iter().map(|&(id, _)| rounded(self[id].size));
+        let mut shortage = Shortage {
+            requested: sizes().fold(0, u64::saturating_add),
+            capacity: self.pool.capacity(),
+            leased: self.totals.leased,
+            live: self.pool.live,
+            cached: self.pool.reserved() - self.pool.live,
+        };
+        let (kind, cause) = if shortage.requested > shortage.capacity {
+            (ErrorKind::NeverFits, "this can never fit the device's budget".into())
+        } else if sizes().any(|size| size > self.largest_resident) {
+            shortage.capacity = self.largest_resident;
+            (ErrorKind::NeverFits, "this can never fit the device's largest allocation".into())
+        } else if let Some(refusal) = refusal {
+            (refusal.kind(), format!("the driver refused memory within the budget ({refusal})"))
+        } else if shortage.leased > 0 {
+            (ErrorKind::FullNow, "the device is full now, until leases end".into())
+        } else {
+            (
+                ErrorKind::NeverFits,
+                "rounded to whole regions, this can never fit the device's budget".into(),
+            )
+        };
+        Error::short_of(kind, &cause, shortage)
+    }
+}

@@ -1,0 +1,153 @@
+use std::fmt;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use super::{HostTensor, Lease, TensorMut, Value};
+use crate::device::Device;
+use crate::order::Completion;
+use crate::shape::{Element, Layout};
+use crate::swap::Access;
+
+/// An immutable value on a device. Cloning it is free.
+///
+/// When the budget is short, the library moves unleased tensors to the host and brings them back
+/// when they are used. A tensor that is larger than the budget stays on the host, and can still be
+/// read, checksummed and cut into [rows](Self::rows).
+#[derive(Clone)]
+pub struct Tensor(pub(crate) Arc<Value>);
+
+impl Tensor {
+    layout_accessors!();
+
+    pub(crate) fn new(value: Value) -> Self {
+        Self(Arc::new(value))
+    }
+
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.0.layout
+    }
+
+    /// The device that it belongs to.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The bytes that it takes of the budget while it is on the device.
+    pub fn allocated_size(&self) -> u64 {
+        self.0.storage.allocated_size()
+    }
+
+    /// The name of the allocator that its device memory comes from.
+    pub fn allocator_name(&self) -> &str {
+        self.device().allocator_name()
+    }
+
+    /// Whether it is in device memory at this moment.
+    pub fn is_on_device(&self) -> bool {
+        self.0.storage.is_on_device()
+    }
+
+    /// Waits for the work that produces it, and returns that work's error if it failed.
+    /// Nothing needs this for correctness: every use is ordered behind that work.
+    pub fn ready(&self) -> Completion<'static, ()> {
+        let value = self.0.clone();
+        self.device().lazily(async move { value.storage.ready().await })
+    }
+
+    /// Downloads the elements into a new `Vec`. `T` must match the dtype.
+    pub fn to_vec<T: Element>(&self) -> Completion<'static, Vec<T>> {
+        let value = self.0.clone();
+        self.device().lazily(async move { value.to_vec().await })
+    }
+
+    /// Downloads the bytes, of any dtype, into a new `Vec`.
+    pub fn to_bytes(&self) -> Completion<'static, Vec<u8>> {
+        let value = self.0.clone();
+        self.device().lazily(async move { value.to_vec_of_any().await })
+    }
+
+    /// Downloads the elements into `target`, which must be exactly as long.
+    pub fn read_into<'a, T: Element>(&'a self, target: &'a mut [T]) -> Completion<'a, ()> {
+        self.device().lazily(self.0.read_into(target))
+    }
+
+    /// Fills `target` with the bytes from `offset` on.
+    pub fn read_bytes<'a>(&'a self, offset: u64, target: &'a mut [u8]) -> Completion<'a, ()> {
+        self.device().lazily(self.0.read_bytes(offset, target))
+    }
+
+    /// Downloads into pooled, pinned memory, and leaves the tensor where it is.
+    pub fn to_host(&self) -> Completion<'static, HostTensor> {
+        let value = self.0.clone();
+        self.device().lazily(async move {
+            Ok(HostTensor::new(value.layout.clone(), value.storage.to_host().await?))
+        })
+    }
+
+    /// Moves the tensor to pinned host memory, and frees its device memory unless it is leased.
+    ///
+    /// This starts at once, and completes when the copy has. The handle stays valid, so a failed
+    /// swap loses nothing. If it is used again, the tensor comes back by itself.
+    pub fn swap_out(&self) -> Completion<'static, HostTensor> {
+        let value = self.0.clone();
+        self.device().eagerly(async move {
+            Ok(HostTensor::new(value.layout.clone(), value.storage.swap_out().await?))
+        })
+    }
+
+    /// Computes the standard CRC-32C of the bytes on the device, without downloading them.
+    /// A tensor that is larger than the budget passes through the device in pieces.
+    pub fn checksum(&self) -> Completion<'static, u32> {
+        let value = self.0.clone();
+        self.device().lazily(async move { value.storage.checksum().await })
+    }
+
+    /// Copies the tensor, to write to the copy.
+    pub fn copy(&self) -> Completion<'static, TensorMut> {
+        let source = self.0.clone();
+        self.device().lazily(async move {
+            let mut copy = Value::blank(source.device.clone(), source.layout.clone());
+            copy.storage.copy_from(0, &source.storage, 0..source.storage.size).await?;
+            Ok(TensorMut(copy))
+        })
+    }
+
+    /// Copies a range of the outermost dimension into a new tensor. Of a tensor that is on the
+    /// host, only those rows cross the link.
+    ///
+    /// With a dtype narrower than a byte, the range may not split a byte.
+    pub fn rows(&self, rows: impl RangeBounds<u64>) -> Completion<'static, Self> {
+        let (source, part) = (self.0.clone(), self.layout().rows(rows));
+        self.device().lazily(async move {
+            let (layout, bytes) = part?;
+            let mut rows = Value::blank(source.device.clone(), layout);
+            rows.storage.copy_from(0, &source.storage, bytes).await?;
+            Ok(Self::new(rows))
+        })
+    }
+
+    /// Brings the tensor onto the device, and keeps it there until the lease is dropped.
+    pub fn lease(&self) -> Completion<'static, Lease> {
+        let tensor = self.clone();
+        self.device().lazily(async move {
+            let (storage, swap) = (&tensor.0.storage, tensor.device().swap());
+            let held = swap
+                .acquire(&[(storage, Access::Read)], swap.link.streams.compute)
+                .await?
+                .into_held();
+            Ok(Lease { _held: held, tensor })
+        })
+    }
+
+    /// Makes the tensor writable without a copy, if this is its only handle. Clones, leases and
+    /// unfinished completions of it count as handles.
+    pub fn try_into_mut(self) -> Result<TensorMut, Self> {
+        Arc::try_unwrap(self.0).map(TensorMut).map_err(Self)
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.describe("Tensor", f)
+    }
+}

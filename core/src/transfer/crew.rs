@@ -1,0 +1,132 @@
+//! The threads that help a caller copy.
+//!
+//! Not rayon: a caller that waits there may pick up unrelated jobs while it holds a tensor still,
+//! and has to wait for helpers that have not even started.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+
+use crate::order::threads;
+use crate::portable::MaybeSync;
+
+trait Chore: Fn() + MaybeSync {}
+impl<F: Fn() + MaybeSync> Chore for F {}
+
+#[derive(Default)]
+pub(super) struct Crew(Arc<Shared>);
+
+/// The standard condition variable wakes all helpers at once. parking_lot's hands them the lock in turn.
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    posted: Condvar,
+    left: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    jobs: VecDeque<Job>,
+    next_id: u64,
+    threads: Vec<JoinHandle<()>>,
+    closed: bool,
+}
+
+struct Job {
+    id: u64,
+    chore: &'static dyn Chore,
+    vacancies: usize,
+    helpers: usize,
+    panic: Option<Box<dyn Any + Send>>,
+}
+
+impl Crew {
+    /// Runs `chore` here and on up to `hands - 1` other threads, and returns when all have left it.
+    /// A helper that is busy elsewhere may never come, so one run must be able to do it all.
+    pub fn run(&self, hands: usize, chore: impl Fn() + MaybeSync) {
+        if hands <= 1 {
+            return chore();
+        }
+        // SAFETY: helpers reach the chore only through the job, which `withdraw` removes before
+        // this function returns or unwinds, once no helper is inside.
+        let id = self.post(hands - 1, unsafe {
+            std::mem::transmute::<&dyn Chore, &'static dyn Chore>(&chore)
+        });
+        let own_panic = catch_unwind(AssertUnwindSafe(&chore)).err();
+        if let Some(panic) = self.withdraw(id).or(own_panic) {
+            resume_unwind(panic);
+        }
+    }
+
+    fn post(&self, vacancies: usize, chore: &'static dyn Chore) -> u64 {
+        let mut state = self.0.lock();
+        while state.threads.len() < vacancies {
+            let shared = self.0.clone();
+            let Some(thread) = threads::spawn("copy", move || shared.help()) else { break };
+            state.threads.push(thread);
+        }
+        state.next_id += 1;
+        let (id, everyone) = (state.next_id, vacancies >= state.threads.len());
+        state.jobs.push_back(Job { id, chore, vacancies, helpers: 0, panic: None });
+        drop(state);
+        match everyone {
+            true => self.0.posted.notify_all(),
+            false => (0..vacancies).for_each(|_| self.0.posted.notify_one()),
+        }
+        id
+    }
+
+    fn withdraw(&self, id: u64) -> Option<Box<dyn Any + Send>> {
+        let mut state = self.0.lock();
+        loop {
+            let index = state.jobs.iter().position(|job| job.id == id)?;
+            state.jobs[index].vacancies = 0;
+            if state.jobs[index].helpers == 0 {
+                return state.jobs.remove(index)?.panic;
+            }
+            state = self.0.left.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+    }
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn help(&self) {
+        let mut state = self.lock();
+        while !state.closed {
+            let Some(job) = state.jobs.iter_mut().find(|job| job.vacancies > 0) else {
+                state = self.posted.wait(state).unwrap_or_else(PoisonError::into_inner);
+                continue;
+            };
+            job.vacancies -= 1;
+            job.helpers += 1;
+            let (id, chore) = (job.id, job.chore);
+            drop(state);
+            let panic = catch_unwind(AssertUnwindSafe(chore)).err();
+            state = self.lock();
+            if let Some(job) = state.jobs.iter_mut().find(|job| job.id == id) {
+                job.helpers -= 1;
+                job.panic = job.panic.take().or(panic);
+                if job.helpers == 0 {
+                    self.left.notify_all();
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        let mut state = self.0.lock();
+        state.closed = true;
+        let helpers = std::mem::take(&mut state.threads);
+        drop(state);
+        self.0.posted.notify_all();
+        threads::join(helpers);
+    }
+}

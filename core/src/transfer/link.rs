@@ -1,0 +1,137 @@
+//! One device's means of moving bytes.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use super::batch::Batch;
+use super::crew::Crew;
+use super::staging::{MIN_SLOT, Staging};
+use super::{Input, Stall, Target, TransferManager};
+use crate::error::{Error, Result};
+use crate::memory::{HostPool, Pinning};
+use crate::order::Streams;
+use crate::portable::HAS_THREADS;
+use crate::units::{ByteSize, MIB};
+
+/// Large enough that a DMA's fixed cost is a few percent of it.
+const LARGEST_CHUNK: u64 = 4 * MIB;
+/// More threads than this add nothing on a PCIe 5 link.
+const MAX_THREADS: usize = 12;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct LinkOptions {
+    pub threads: Option<usize>,
+    pub staging_budget: Option<u64>,
+    pub pinned_budget: Option<u64>,
+}
+
+pub(crate) struct Link {
+    pub streams: Arc<Streams>,
+    pub host: Arc<HostPool>,
+    pub bytes_to_device: AtomicU64,
+    pub bytes_to_host: AtomicU64,
+    pub(super) manager: Arc<dyn TransferManager>,
+    pub(super) staging: Staging,
+    pub(super) threads: usize,
+    pub(super) crew: Crew,
+}
+
+impl Link {
+    pub fn new(
+        streams: Arc<Streams>,
+        manager: Arc<dyn TransferManager>,
+        pinning: Arc<Pinning>,
+        options: &LinkOptions,
+    ) -> Result<Self> {
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = options.threads.unwrap_or_else(|| cores().min(MAX_THREADS));
+        if threads == 0 {
+            return Err(Error::invalid("copy_threads must be at least 1"));
+        }
+        let threads = if HAS_THREADS { threads } else { 1 };
+        let suited = (threads as u64).saturating_mul(3 * LARGEST_CHUNK).clamp(32 * MIB, 128 * MIB);
+        let staging_budget = options.staging_budget.unwrap_or(suited);
+        if staging_budget < MIN_SLOT {
+            let (budget, least) = (ByteSize(staging_budget), ByteSize(MIN_SLOT));
+            return Err(Error::invalid(format!(
+                "a staging budget of {budget} is below the least, {least}"
+            )));
+        }
+        let half_the_host =
+            || crate::backend::host_memory().map_or(u64::MAX, |memory| memory.free / 2);
+        let pinned_budget = options.pinned_budget.unwrap_or_else(half_the_host);
+        // Staging comes first, since every transfer depends on it.
+        let for_tensors = pinned_budget.saturating_sub(staging_budget);
+        Ok(Self {
+            staging: Staging::new(
+                staging_budget,
+                pinned_budget,
+                LARGEST_CHUNK,
+                pinning.clone(),
+                streams.clone(),
+            ),
+            host: HostPool::new(pinning, for_tensors),
+            streams,
+            bytes_to_device: AtomicU64::new(0),
+            bytes_to_host: AtomicU64::new(0),
+            manager,
+            threads,
+            crew: Crew::default(),
+        })
+    }
+
+    pub fn staging_reserved(&self) -> u64 {
+        self.staging.reserved()
+    }
+
+    pub fn trim(&self) {
+        self.staging.trim();
+        self.host.trim();
+    }
+
+    /// Waits between two batches. With nothing to wait for, other futures get a turn.
+    pub async fn pause(&self, stall: Option<Stall>) {
+        match stall {
+            Some(Stall::Fence(fence)) if !self.streams.reached(fence) => {
+                self.streams.wait(fence).await
+            }
+            _ => futures_lite::future::yield_now().await,
+        }
+    }
+
+    /// Copies one batch between host memories, from `*done` on.
+    pub fn copy_on_host(&self, input: Input<'_>, target: Target<'_>, done: &mut u64) -> Result<()> {
+        let batch = Batch::new(self, *done..target.len());
+        batch.run(|| {
+            while let Some(range) = batch.claim(batch.next_size()) {
+                // SAFETY: no two claims overlap.
+                unsafe { target.fill(range, input) }?;
+            }
+            Ok(())
+        });
+        *done = batch.position();
+        batch.end().map(drop)
+    }
+
+    /// The same, for all of `target`.
+    pub async fn copy_all_on_host(
+        &self,
+        input: Input<'_>,
+        target: Target<'_>,
+        mut done: u64,
+    ) -> Result<()> {
+        loop {
+            self.copy_on_host(input, target, &mut done)?;
+            if done == target.len() {
+                return Ok(());
+            }
+            self.pause(None).await;
+        }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.streams.drain();
+    }
+}

@@ -1,0 +1,26 @@
+//! How bytes cross the link.
+//!
+//! A transfer advances in batches. Each batch runs inside one poll, with the device's range held
+//! still, and every thread that works on it is joined before it returns. Between batches a
+//! transfer holds nothing that others could be left waiting for.
+
+mod batch;
+mod crew;
+mod download;
+mod link;
+mod manager;
+mod source;
+mod staging;
+mod target;
+mod upload;
+
+pub(crate) use batch::Stall;
+pub use download::Download;
+pub(crate) use download::DownloadProgress;
+pub(crate) use link::{Link, LinkOptions};
+pub use manager::{GenericTransferManager, TransferManager};
+pub(crate) use source::Input;
+pub use source::Source;
+pub(crate) use target::Target;
+pub use upload::Upload;
+pub(crate) use upload::UploadProgress;

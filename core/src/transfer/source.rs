@@ -1,0 +1,89 @@
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::HostBlock;
+use crate::portable::{MaybeSend, MaybeSync};
+
+/// Bytes that can be read at any offset, such as a part of a file.
+///
+/// [`Device::load`](crate::Device::load) reads it from several threads at once, straight into
+/// pinned memory.
+pub trait Source: MaybeSend + MaybeSync {
+    /// Fills all of `buffer` with the bytes from `offset` on.
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
+}
+
+impl Source for [u8] {
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let rest = usize::try_from(offset).ok().and_then(|offset| self.get(offset..));
+        let bytes = rest.and_then(|rest| rest.get(..buffer.len())).ok_or_else(|| {
+            let (wanted, has) = (offset.saturating_add(buffer.len() as u64), self.len());
+            Error::new(
+                ErrorKind::OutOfBounds,
+                format!("{wanted} bytes are needed of a source with {has}"),
+            )
+        })?;
+        buffer.copy_from_slice(bytes);
+        Ok(())
+    }
+}
+
+impl<S: Source + ?Sized> Source for &S {
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        (**self).read_at(offset, buffer)
+    }
+}
+
+/// Where an upload's bytes come from.
+#[derive(Clone, Copy)]
+pub(crate) struct Input<'a> {
+    pub origin: Origin<'a>,
+    /// Where in the origin they start.
+    pub start: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Origin<'a> {
+    Slice(&'a [u8]),
+    Block(&'a Arc<HostBlock>),
+    Source(&'a dyn Source),
+}
+
+impl<'a> Input<'a> {
+    pub fn slice(bytes: &'a [u8]) -> Self {
+        Self { origin: Origin::Slice(bytes), start: 0 }
+    }
+
+    pub fn block(block: &'a Arc<HostBlock>) -> Self {
+        Self { origin: Origin::Block(block), start: 0 }
+    }
+
+    pub fn source(source: &'a dyn Source) -> Self {
+        Self { origin: Origin::Source(source), start: 0 }
+    }
+
+    pub fn skip(self, bytes: u64) -> Self {
+        Self { start: self.start + bytes, ..self }
+    }
+
+    pub fn in_memory(&self) -> Option<&'a [u8]> {
+        match self.origin {
+            Origin::Slice(bytes) => bytes.get(self.start as usize..),
+            Origin::Block(block) => block.bytes().get(self.start as usize..),
+            Origin::Source(_) => None,
+        }
+    }
+
+    pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let offset = self.start + offset;
+        match self.origin {
+            Origin::Slice(bytes) => bytes.read_at(offset, buffer),
+            Origin::Block(block) => block.bytes().read_at(offset, buffer),
+            Origin::Source(source) => {
+                catch_unwind(AssertUnwindSafe(|| source.read_at(offset, buffer)))
+                    .unwrap_or_else(|panic| Err(Error::from_panic("the source", &*panic)))
+            }
+        }
+    }
+}

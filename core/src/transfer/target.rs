@@ -1,0 +1,68 @@
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use super::Input;
+use crate::error::Result;
+
+/// Host memory that several threads fill, each its own range.
+#[derive(Clone, Copy)]
+pub(crate) struct Target<'a> {
+    start: *mut u8,
+    len: usize,
+    initialised: bool,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: it stands for a `&mut [u8]`, and the methods that write require disjoint ranges.
+unsafe impl Send for Target<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Target<'_> {}
+
+impl<'a> Target<'a> {
+    pub fn new(bytes: &'a mut [u8]) -> Self {
+        Self { start: bytes.as_mut_ptr(), len: bytes.len(), initialised: true, borrow: PhantomData }
+    }
+
+    pub fn uninit<T: bytemuck::Pod>(items: &'a mut [MaybeUninit<T>]) -> Self {
+        let len = size_of_val(items);
+        Self { start: items.as_mut_ptr().cast(), len, initialised: false, borrow: PhantomData }
+    }
+
+    pub fn len(&self) -> u64 {
+        self.len as u64
+    }
+
+    /// # Safety
+    ///
+    /// No other thread writes these bytes meanwhile.
+    pub(super) unsafe fn write(&self, offset: u64, bytes: &[u8]) {
+        assert!(offset + bytes.len() as u64 <= self.len());
+        // SAFETY: in bounds, and the exclusive borrow rules out overlap with `bytes`.
+        unsafe {
+            self.start.add(offset as usize).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        }
+    }
+
+    /// Fills `range` with the same range of `input`.
+    ///
+    /// # Safety
+    ///
+    /// No other thread writes these bytes meanwhile.
+    pub(super) unsafe fn fill(&self, range: Range<u64>, input: Input<'_>) -> Result<()> {
+        assert!(range.start <= range.end && range.end <= self.len());
+        let len = (range.end - range.start) as usize;
+        // SAFETY: in bounds and ours alone, and initialised before a slice is made of it.
+        unsafe {
+            if let Some(bytes) = input.in_memory() {
+                self.write(range.start, &bytes[range.start as usize..][..len]);
+                return Ok(());
+            }
+            let start = self.start.add(range.start as usize);
+            if !self.initialised {
+                start.write_bytes(0, len);
+            }
+            input.read_at(range.start, std::slice::from_raw_parts_mut(start, len))
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! One batch of a copy to the device.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use parking_lot::Mutex;
+
+use super::batch::Batch;
+use super::source::Origin;
+use super::{Input, Link, Stall, Target};
+use crate::backend::{COPY_ALIGNMENT, Span};
+use crate::error::{Direction, Result};
+use crate::memory::HostBlock;
+use crate::order::{Fences, Operation, Work};
+
+/// What an upload has done so far.
+#[derive(Default)]
+pub(crate) struct UploadProgress {
+    /// The bytes that are queued or written.
+    pub done: u64,
+    /// The last write to the tensor. Each chunk depends on the one before, so it speaks for all.
+    pub written: Option<Work>,
+    /// The DMAs that write the device's range.
+    pub writes: Fences,
+    /// Whether the last batch changed, or may have changed, the device's bytes.
+    pub touched: bool,
+    pub stall: Option<Stall>,
+}
+
+/// A copy to the device, as a [`TransferManager`](super::TransferManager) gets it.
+pub struct Upload<'a> {
+    link: &'a Link,
+    input: Input<'a>,
+    /// Starts aligned, and may be written up to the next aligned length.
+    room: &'a Span,
+    len: u64,
+    earlier_uses: &'a Fences,
+    progress: &'a mut UploadProgress,
+}
+
+impl Link {
+    /// Advances a copy of `len` bytes to the start of `room`, which stays in place meanwhile.
+    pub fn upload(
+        &self,
+        input: Input<'_>,
+        room: &Span,
+        len: u64,
+        earlier_uses: &Fences,
+        progress: &mut UploadProgress,
+    ) -> Result<()> {
+        (progress.touched, progress.stall) = (false, None);
+        let before = progress.done;
+        let upload = Upload { link: self, input, room, len, earlier_uses, progress };
+        let outcome = match input.origin {
+            Origin::Block(block)
+                if block.is_pinned_by(&self.host.pinning)
+                    && input.start.is_multiple_of(COPY_ALIGNMENT) =>
+            {
+                upload.direct(block)
+            }
+            _ => self.manager.upload(upload),
+        };
+        self.bytes_to_device.fetch_add(progress.done - before, Ordering::Relaxed);
+        outcome
+    }
+}
+
+impl UploadProgress {
+    fn queue(
+        &mut self,
+        link: &Link,
+        src: &Span,
+        dst: &Span,
+        keep: Option<&Arc<HostBlock>>,
+    ) -> Work {
+        let mut operation = Operation::copy(Direction::HostToDevice, self.written.take());
+        operation.keep = keep.map(|block| block.clone() as _);
+        // SAFETY: `src` is filled, and a slot's fence or `keep` holds it until the copy is done.
+        // The caller holds `dst` still, alone, has waited for its earlier uses, and records this one.
+        let work = link
+            .streams
+            .submit(link.streams.upload, operation, |s| unsafe { s.copy_to_device(src, dst) });
+        self.writes.add(work.fence());
+        self.touched = true;
+        self.written.insert(work).clone()
+    }
+}
+
+impl Upload<'_> {
+    /// How many bytes the whole upload has.
+    pub fn size(&self) -> u64 {
+        self.len
+    }
+
+    /// Copies chunks into pinned staging on several threads, and queues a DMA behind each.
+    pub fn through_staging(mut self) -> Result<()> {
+        if self.must_wait_for_other_streams() {
+            return Ok(());
+        }
+        let Self { link, input, room, len, progress, .. } = self;
+        let batch = Batch::new(link, progress.done..len);
+        let shared = Mutex::new(progress);
+        batch.run(|| {
+            while let Some(next) = batch.slot(link.streams.upload)? {
+                let (mut slot, range) = match next {
+                    Ok(claimed) => claimed,
+                    Err(stall) => {
+                        batch.sit_out(stall);
+                        continue;
+                    }
+                };
+                let size = range.end - range.start;
+                // SAFETY: the slot is this thread's, and no DMA uses it yet.
+                let buffer = unsafe { slot.span.host_bytes_mut() };
+                input.read_at(range.start, &mut buffer[..size as usize])?;
+                let size = size.next_multiple_of(COPY_ALIGNMENT);
+                let (src, dst) = (slot.span.part(0, size), room.part(range.start, size));
+                let work = shared.lock().queue(link, &src, &dst, None);
+                slot.used_until = Some(work.fence());
+                work.check()?;
+            }
+            Ok(())
+        });
+        let progress = shared.into_inner();
+        progress.done = batch.position();
+        progress.stall = batch.end()?;
+        Ok(())
+    }
+
+    /// Writes straight into device memory, on several threads, if the host can address it.
+    /// Otherwise this is [`through_staging`](Self::through_staging).
+    pub fn in_place(self) -> Result<()> {
+        if self.room.host_pointer().is_none() {
+            return self.through_staging();
+        }
+        self.progress.stall = self.link.streams.first_pending(self.earlier_uses).map(Stall::Fence);
+        if self.progress.stall.is_some() {
+            return Ok(());
+        }
+        self.progress.written.iter().try_for_each(Work::check)?;
+        self.progress.touched = true;
+        // SAFETY: the caller holds the range still, alone, and no queued work uses it any more.
+        let bytes = unsafe { &mut self.room.host_bytes_mut()[..self.len as usize] };
+        self.link.copy_on_host(self.input, Target::new(bytes), &mut self.progress.done)
+    }
+
+    /// One DMA from memory that is pinned already.
+    fn direct(mut self, block: &Arc<HostBlock>) -> Result<()> {
+        if self.must_wait_for_other_streams() {
+            return Ok(());
+        }
+        let size = self.len.next_multiple_of(COPY_ALIGNMENT);
+        let (src, dst) = (block.span().part(self.input.start, size), self.room.part(0, size));
+        self.progress.done = self.len;
+        self.progress.queue(self.link, &src, &dst, Some(block)).check()
+    }
+
+    /// The host does the waiting. On the upload stream, it would hold up every other upload.
+    fn must_wait_for_other_streams(&mut self) -> bool {
+        let streams = &self.link.streams;
+        let mut others = self.earlier_uses.iter().filter(|fence| fence.stream != streams.upload);
+        self.progress.stall = others.find(|&fence| !streams.query(fence)).map(Stall::Fence);
+        self.progress.stall.is_some()
+    }
+}
+
+impl fmt::Debug for Upload<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Upload({} of {} bytes)", self.progress.done, self.len)
+    }
+}

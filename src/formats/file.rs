@@ -1,0 +1,99 @@
+//! A file that gives the bytes it had when it was opened, or an error.
+//!
+//! It is read, not mapped: a mapped file that is cut short kills the process with a signal.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use crate::backend::HAS_THREADS;
+use crate::{Error, ErrorKind, Result};
+
+/// Kernels stamp files by a coarse clock, so a write within one tick of the last leaves no trace.
+const CLOCK_TICK: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Stamp {
+    len: u64,
+    modified: Option<SystemTime>,
+}
+
+impl From<Metadata> for Stamp {
+    fn from(metadata: Metadata) -> Self {
+        Self { len: metadata.len(), modified: metadata.modified().ok() }
+    }
+}
+
+pub(super) struct StableFile {
+    path: PathBuf,
+    file: File,
+    stamp: Stamp,
+}
+
+impl StableFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let failed = |error: io::Error| error_in(path, ErrorKind::Io, error);
+        // Checked first, because opening a pipe would block.
+        let metadata = path.metadata().map_err(failed)?;
+        if !metadata.is_file() {
+            let what = if metadata.is_dir() { "a folder" } else { "a pipe or a device" };
+            return Err(error_in(path, ErrorKind::Io, format!("it is {what}, not a file")));
+        }
+        let file = File::open(path).map_err(failed)?;
+        let stamp = Stamp::from(file.metadata().map_err(failed)?);
+        if let Some(age) =
+            stamp.modified.filter(|_| HAS_THREADS).and_then(|time| time.elapsed().ok())
+        {
+            std::thread::sleep(CLOCK_TICK.saturating_sub(age));
+        }
+        Ok(Self { path: path.to_owned(), file, stamp })
+    }
+
+    pub fn len(&self) -> u64 {
+        self.stamp.len
+    }
+
+    pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let read = read_exact_at(&self.file, offset, buffer);
+        // A write changes the stamp before the bytes, so checking afterwards misses none.
+        let outcome = match self.file.metadata().map(Stamp::from) {
+            Ok(stamp) if stamp != self.stamp => {
+                Err(io::Error::other("the file changed after it was opened"))
+            }
+            stamp => stamp.and(read),
+        };
+        outcome.map_err(|error| error_in(&self.path, ErrorKind::Io, error))
+    }
+
+    pub fn malformed(&self, cause: impl std::fmt::Display) -> Error {
+        error_in(&self.path, ErrorKind::Format, cause)
+    }
+}
+
+fn error_in(path: &Path, kind: ErrorKind, cause: impl std::fmt::Display) -> Error {
+    Error::new(kind, format!("{}: {cause}", path.display()))
+}
+
+#[cfg(unix)]
+fn read_exact_at(file: &File, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, buffer, offset)
+}
+
+#[cfg(windows)]
+fn read_exact_at(file: &File, mut offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {
+    while !buffer.is_empty() {
+        match std::os::windows::fs::FileExt::seek_read(file, buffer, offset)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            read => (offset, buffer) = (offset + read as u64, &mut buffer[read..]),
+        }
+    }
+    Ok(())
+}
+
+/// These targets have one thread, so the file's position is not contended.
+#[cfg(not(any(unix, windows)))]
+fn read_exact_at(mut file: &File, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+    io::Seek::seek(&mut file, io::SeekFrom::Start(offset))?;
+    io::Read::read_exact(&mut file, buffer)
+}

@@ -1,0 +1,78 @@
+//! The memory and transfer layer that Rust programs put under their own GPU kernels. One binary
+//! runs on CUDA, on anything wgpu reaches, and on the CPU, and keeps working when its data is larger
+//! than the device.
+//!
+//! ```
+//! use tensorferry::{MIB, Options};
+//!
+//! # #[cfg(feature = "cpu")]
+//! # fn main() -> tensorferry::Result<()> {
+//! let device = tensorferry::open(Options::new().budget(64 * MIB)).wait()?;
+//! let tensor = device.upload([1.0f32, 2.0, 3.0, 4.0], [2, 2]).wait()?;
+//! let second_row = tensor.rows(1..).wait()?;
+//! assert_eq!(second_row.to_vec::<f32>().wait()?, [3.0, 4.0]);
+//! # Ok(())
+//! # }
+//! # #[cfg(not(feature = "cpu"))]
+//! # fn main() {}
+//! ```
+//!
+//! Everything that may wait returns a [`Completion`]: `.await` it on any executor, or `.wait()`.
+//!
+//! # Features
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `cuda` | NVIDIA GPUs, with a CUDA 12 or later driver. It does nothing on WebAssembly |
+//! | `wgpu` | Vulkan, Metal, DX12, GL and WebGPU |
+//! | `cpu` | the host |
+//! | `safetensors` | reading safetensors files |
+//!
+//! All are on by default.
+
+#[cfg(feature = "safetensors")]
+mod formats;
+
+#[cfg(feature = "safetensors")]
+pub use formats::{Checkpoint, Entry};
+pub use tensorferry_core::*;
+
+/// Opens a device of one of the enabled backends. See [`Registry::open`] for how it is chosen.
+pub fn open(options: Options) -> Completion<'static, Device> {
+    registry().open(options)
+}
+
+/// Lists the devices of the enabled backends, and says why a backend has none.
+pub fn devices() -> Completion<'static, Survey> {
+    registry().devices()
+}
+
+/// A registry with the enabled backends, to which you can add your own.
+pub fn registry() -> Registry {
+    #[cfg(not(target_family = "wasm"))]
+    {
+        static BUILT_IN: std::sync::LazyLock<Registry> = std::sync::LazyLock::new(built_in);
+        BUILT_IN.clone()
+    }
+    #[cfg(target_family = "wasm")]
+    {
+        thread_local!(static BUILT_IN: Registry = built_in());
+        BUILT_IN.with(Registry::clone)
+    }
+}
+
+fn built_in() -> Registry {
+    let backends: &[fn(&mut Registry) -> Result<()>] = &[
+        #[cfg(all(feature = "cuda", not(target_family = "wasm")))]
+        tensorferry_backend_cuda::register,
+        #[cfg(feature = "wgpu")]
+        tensorferry_backend_wgpu::register,
+        #[cfg(feature = "cpu")]
+        tensorferry_backend_cpu::register,
+    ];
+    let mut registry = Registry::new();
+    for register in backends {
+        register(&mut registry).expect("the built-in platforms have distinct ids");
+    }
+    registry
+}
