@@ -2,6 +2,7 @@
 
 mod completion;
 mod fence;
+mod lock;
 mod log;
 mod streams;
 mod tasks;
@@ -10,5 +11,6 @@ mod waiting;
 
 pub use completion::Completion;
 pub(crate) use fence::{Fence, Fences, StreamId, Work};
+pub(crate) use lock::HotLock;
 pub(crate) use streams::{Operation, Streams};
 pub(crate) use tasks::{Tasks, TasksOwner};

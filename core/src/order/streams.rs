@@ -2,12 +2,11 @@
 
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::log::{Log, MAX_STREAMS, Progress, Queued, Timeline, in_direction};
 use super::waiting::Watcher;
-use super::{Fence, Fences, StreamId, Work};
+use super::{Fence, Fences, HotLock, StreamId, Work};
 use crate::backend::{Executor, Stream};
 use crate::error::{Direction, Error, ErrorKind, Result};
 use crate::portable::{HAS_THREADS, Opaque};
@@ -35,7 +34,7 @@ impl Operation {
 
 /// What the watcher threads share with the streams.
 pub(super) struct Timelines {
-    pub log: Mutex<Log>,
+    pub log: HotLock<Log>,
     pub progress: Progress,
 }
 
@@ -50,7 +49,7 @@ impl Timelines {
 }
 
 pub(super) struct Lane {
-    stream: Mutex<Box<dyn Stream>>,
+    stream: HotLock<Box<dyn Stream>>,
     pub watcher: Watcher,
 }
 
@@ -68,7 +67,7 @@ impl Streams {
             compute: StreamId(0),
             upload: StreamId(0),
             download: StreamId(0),
-            timelines: Arc::new(Timelines { log: Mutex::default(), progress: Progress::new() }),
+            timelines: Arc::new(Timelines { log: HotLock::default(), progress: Progress::new() }),
             lanes: [const { OnceLock::new() }; MAX_STREAMS],
         };
         streams.add(executor)?;
@@ -80,7 +79,7 @@ impl Streams {
     }
 
     fn add(&self, executor: &dyn Executor) -> Result<StreamId> {
-        let stream = Mutex::new(executor.create_stream()?);
+        let stream = HotLock::new(executor.create_stream()?);
         let mut log = self.timelines.log.lock();
         let id = StreamId(log.timelines.len());
         let lane = self.lanes.get(id.0).ok_or_else(|| {

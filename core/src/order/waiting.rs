@@ -16,10 +16,12 @@ use crate::portable::HAS_THREADS;
 
 /// About what sleeping and being woken costs. Small copies finish well within it.
 const SPIN: Duration = Duration::from_micros(60);
+/// A running transfer has only a few DMAs queued, and they would end while its threads slept.
+const SPIN_IN_TRANSFER: Duration = Duration::from_micros(500);
 
 impl Streams {
     pub async fn wait(&self, fence: Fence) {
-        self.spin(fence);
+        self.spin(fence, SPIN);
         poll_fn(|cx| self.poll_fence(fence, cx.waker())).await;
     }
 
@@ -31,7 +33,7 @@ impl Streams {
 
     /// Blocks for at most `patience`, and says whether the fence was reached.
     pub fn wait_briefly(&self, fence: Fence, patience: Duration) -> bool {
-        if self.spin(fence) || !HAS_THREADS {
+        if self.spin(fence, SPIN_IN_TRANSFER) || !HAS_THREADS {
             return self.reached(fence);
         }
         let deadline = Instant::now() + patience;
@@ -47,17 +49,21 @@ impl Streams {
         true
     }
 
-    fn spin(&self, fence: Fence) -> bool {
+    fn spin(&self, fence: Fence, limit: Duration) -> bool {
         if self.query(fence) || !HAS_THREADS {
             return self.reached(fence);
         }
         let start = Instant::now();
-        while !self.reached(fence) && start.elapsed() < SPIN {
+        while !self.reached(fence) && start.elapsed() < limit {
             // One spinner asks the driver, and the others see its answer.
             if let Some(mut log) = self.timelines.log.try_lock() {
                 log.retire(fence, &self.timelines.progress);
             }
-            (0..16).for_each(|_| std::hint::spin_loop());
+            match start.elapsed() < SPIN {
+                true => (0..64).for_each(|_| std::hint::spin_loop()),
+                // The device may be threads that need this core.
+                false => std::thread::yield_now(),
+            }
         }
         self.reached(fence)
     }

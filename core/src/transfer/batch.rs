@@ -16,6 +16,7 @@ use crate::units::{KIB, power_of_two_below};
 
 /// A share of a copy below this does not repay waking a thread.
 const SMALLEST_CHUNK: u64 = 512 * KIB;
+const LEAST_CHUNKS: u64 = 4;
 /// How long a batch keeps its caller's thread before it yields.
 const BATCH_TIME: Duration = Duration::from_millis(25);
 /// How long a batch waits for a DMA. Past this, the DMA is likely queued behind a kernel.
@@ -85,7 +86,19 @@ impl<'a> Batch<'a> {
         let position = self.position();
         let left = self.range.end - position;
         let share = left.min(position - self.range.start) / self.hands as u64;
-        power_of_two_below(share).max(SMALLEST_CHUNK).min(self.link.staging.slot_size).min(left)
+        self.within_limits(power_of_two_below(share))
+    }
+
+    /// An upload's threads share each chunk, so it needs only enough chunks to overlap with the DMA.
+    pub fn next_upload_size(&self) -> Option<u64> {
+        let share = power_of_two_below((self.range.end - self.range.start) / LEAST_CHUNKS);
+        Some(self.within_limits(share)).filter(|&size| size > 0 && !self.is_over())
+    }
+
+    fn within_limits(&self, size: u64) -> u64 {
+        size.max(SMALLEST_CHUNK)
+            .min(self.link.staging.slot_size)
+            .min(self.range.end - self.position())
     }
 
     /// Whether this batch should take on no more. It always gets to take something.
@@ -107,8 +120,7 @@ impl<'a> Batch<'a> {
     }
 
     /// A slot for the next chunk on `stream`. `Ok(None)` when there is nothing more to claim.
-    pub fn slot(&self, stream: StreamId) -> Result<Option<Result<Claim<'a>, Stall>>> {
-        let size = self.next_size();
+    pub fn slot(&self, size: u64, stream: StreamId) -> Result<Option<Result<Claim<'a>, Stall>>> {
         if size == 0 || self.is_over() {
             return Ok(None);
         }

@@ -6,15 +6,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use parking_lot::Mutex;
-
 use super::batch::Batch;
 use super::staging::{Slot, Ticket};
 use super::{Input, Link, Stall, Target};
 use crate::backend::{COPY_ALIGNMENT, Span};
 use crate::error::{Direction, Result};
 use crate::memory::HostBlock;
-use crate::order::{Fences, Operation, Work};
+use crate::order::{Fences, HotLock, Operation, Work};
 
 /// DMAs queued beyond the ones that threads are emptying, which keeps the link busy.
 const CHUNKS_AHEAD: usize = 4;
@@ -134,7 +132,7 @@ impl<'link> Download<'_, 'link> {
         let aligned = if resume == end { end } else { resume - resume % COPY_ALIGNMENT };
         let batch = Batch::new(link, aligned..end).with_backlog(progress.arriving.len());
         let arriving = std::mem::take(&mut progress.arriving);
-        let shared = Mutex::new((
+        let shared = HotLock::new((
             arriving.into_iter().map(Chunk::resume).collect::<VecDeque<_>>(),
             &mut progress.reads,
         ));
@@ -155,7 +153,7 @@ impl<'link> Download<'_, 'link> {
             loop {
                 let mut stall = None;
                 while stall.is_none() && shared.lock().0.len() < CHUNKS_AHEAD {
-                    match batch.slot(link.streams.download)? {
+                    match batch.slot(batch.next_size(), link.streams.download)? {
                         Some(Ok((slot, range))) => request(slot, range),
                         Some(Err(cause)) => stall = Some(cause),
                         None => break,

@@ -7,10 +7,12 @@
 mod batch;
 mod crew;
 mod download;
+mod filling;
 mod link;
 mod manager;
 mod source;
 mod staging;
+mod streaming_copy;
 mod target;
 mod upload;
 

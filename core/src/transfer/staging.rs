@@ -3,14 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use slab::Slab;
 
 use super::Stall;
 use crate::backend::{Allocator, Region, Span};
 use crate::error::Result;
 use crate::memory::{FreeList, NodeId, Pinning, rounded};
-use crate::order::{Fence, Fences, Streams};
+use crate::order::{Fence, Fences, HotLock, Streams};
 use crate::units::{KIB, power_of_two_below};
 
 /// The smallest staging budget, which is one slot.
@@ -25,7 +24,7 @@ pub(super) struct Staging {
     pinned_budget: u64,
     pinning: Arc<Pinning>,
     streams: Arc<Streams>,
-    state: Mutex<State>,
+    state: HotLock<State>,
 }
 
 #[derive(Default)]
@@ -56,7 +55,7 @@ impl Staging {
         streams: Arc<Streams>,
     ) -> Self {
         let slot_size = power_of_two_below(budget / MIN_SLOTS).clamp(MIN_SLOT, largest_slot);
-        Self { slot_size, budget, pinned_budget, pinning, streams, state: Mutex::default() }
+        Self { slot_size, budget, pinned_budget, pinning, streams, state: HotLock::default() }
     }
 
     pub fn reserved(&self) -> u64 {

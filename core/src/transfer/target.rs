@@ -3,7 +3,12 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::Input;
+use super::streaming_copy::streaming_copy;
 use crate::error::Result;
+use crate::units::MIB;
+
+/// A smaller target is better left in the cache, for whoever reads it next.
+const LARGER_THAN_CACHE: u64 = 16 * MIB;
 
 /// Host memory that several threads fill, each its own range.
 #[derive(Clone, Copy)]
@@ -40,7 +45,11 @@ impl<'a> Target<'a> {
         assert!(offset + bytes.len() as u64 <= self.len());
         // SAFETY: in bounds, and the exclusive borrow rules out overlap with `bytes`.
         unsafe {
-            self.start.add(offset as usize).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+            let dst = self.start.add(offset as usize);
+            match self.len() >= LARGER_THAN_CACHE {
+                true => streaming_copy(bytes, dst),
+                false => dst.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()),
+            }
         }
     }
 

@@ -4,15 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use parking_lot::Mutex;
-
 use super::batch::Batch;
+use super::filling::{Chunk, Filling};
 use super::source::Origin;
 use super::{Input, Link, Stall, Target};
 use crate::backend::{COPY_ALIGNMENT, Span};
 use crate::error::{Direction, Result};
 use crate::memory::HostBlock;
-use crate::order::{Fences, Operation, Work};
+use crate::order::{Fences, HotLock, Operation, Work};
 
 /// What an upload has done so far.
 #[derive(Default)]
@@ -100,28 +99,26 @@ impl Upload<'_> {
         }
         let Self { link, input, room, len, progress, .. } = self;
         let batch = Batch::new(link, progress.done..len);
-        let shared = Mutex::new(progress);
+        let shared = HotLock::new(progress);
+        let filling = Filling::new(&batch, &link.streams);
         batch.run(|| {
-            while let Some(next) = batch.slot(link.streams.upload)? {
-                let (mut slot, range) = match next {
-                    Ok(claimed) => claimed,
-                    Err(stall) => {
-                        batch.sit_out(stall);
-                        continue;
-                    }
-                };
-                let size = range.end - range.start;
-                // SAFETY: the slot is this thread's, and no DMA uses it yet.
-                let buffer = unsafe { slot.span.host_bytes_mut() };
-                input.read_at(range.start, &mut buffer[..size as usize])?;
-                let size = size.next_multiple_of(COPY_ALIGNMENT);
+            while let Some((chunk, piece)) = filling.next_piece()? {
+                let part =
+                    chunk.slot.span.part(piece.start - chunk.range.start, piece.end - piece.start);
+                // SAFETY: the piece is this thread's, and no DMA uses the slot yet.
+                input.read_at(piece.start, unsafe { part.host_bytes_mut() })?;
+                let Some(Chunk { mut slot, range }) = Arc::into_inner(chunk) else { continue };
+                let size = (range.end - range.start).next_multiple_of(COPY_ALIGNMENT);
                 let (src, dst) = (slot.span.part(0, size), room.part(range.start, size));
                 let work = shared.lock().queue(link, &src, &dst, None);
                 slot.used_until = Some(work.fence());
+                drop(slot);
+                filling.queued(work.fence());
                 work.check()?;
             }
             Ok(())
         });
+        drop(filling);
         let progress = shared.into_inner();
         progress.done = batch.position();
         progress.stall = batch.end()?;

@@ -1,0 +1,79 @@
+//! A copy that writes past the cache, for destinations far larger than it.
+//!
+//! `memcpy` does this only when one call is that large. Called chunk by chunk, it first reads each
+//! line of the destination, which takes half as much memory bandwidth again.
+
+/// # Safety
+///
+/// `dst` can be written for `src.len()` bytes, which do not overlap `src`.
+pub(super) unsafe fn streaming_copy(src: &[u8], dst: *mut u8) {
+    const LINE: usize = 64;
+    let head = dst.align_offset(LINE).min(src.len());
+    let (from, len) = (src.as_ptr(), src.len());
+    // SAFETY: the three parts add up to `len`, and the middle one starts on a line.
+    unsafe {
+        dst.copy_from_nonoverlapping(from, head);
+        let done = head + copy_lines(&src[head..], dst.add(head));
+        dst.add(done).copy_from_nonoverlapping(from.add(done), len - done);
+    }
+}
+
+/// Copies a prefix, and returns its length.
+///
+/// # Safety
+///
+/// As for [`streaming_copy`], and `dst` is aligned to 16 bytes.
+#[cfg(target_arch = "x86_64")]
+unsafe fn copy_lines(src: &[u8], dst: *mut u8) -> usize {
+    use std::arch::x86_64::{
+        _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
+    };
+    // The hardware prefetches within a page, so reading several places at once keeps more loads in flight.
+    const LANES: usize = 4;
+    const STEP: usize = 128;
+    const AHEAD: usize = 1024;
+    let lane = src.len() / LANES / STEP * STEP;
+    // SAFETY: every x86-64 has SSE2. Loads and stores stay below `LANES * lane`, and prefetches
+    // cannot fault. The fence orders the stores before anything that follows.
+    unsafe {
+        for step in (0..lane).step_by(STEP) {
+            for start in (0..LANES).map(|index| index * lane + step) {
+                let from = src.as_ptr().add(start);
+                _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(AHEAD).cast());
+                _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(AHEAD + 64).cast());
+                for offset in (0..STEP).step_by(16) {
+                    _mm_stream_si128(
+                        dst.add(start + offset).cast(),
+                        _mm_loadu_si128(from.add(offset).cast()),
+                    );
+                }
+            }
+        }
+        _mm_sfence();
+    }
+    LANES * lane
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+unsafe fn copy_lines(_: &[u8], _: *mut u8) -> usize {
+    0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copies_exactly_its_range_at_any_alignment() {
+        let src: Vec<u8> = (0..3000u32).map(|index| (index % 251) as u8 + 1).collect();
+        for (offset, len) in
+            (0..70).flat_map(|offset| [0, 63, 511, 512, 600, 2900].map(|len| (offset, len)))
+        {
+            let (mut actual, mut expected) = (vec![0; 3000], vec![0; 3000]);
+            expected[offset..][..len].copy_from_slice(&src[1..][..len]);
+            // SAFETY: the range lies within `actual`.
+            unsafe { streaming_copy(&src[1..][..len], actual[offset..].as_mut_ptr()) };
+            assert_eq!(actual, expected, "{len} bytes at {offset}");
+        }
+    }
+}
