@@ -73,7 +73,9 @@ def verify(arguments: argparse.Namespace, file: Path, tiny: Path) -> None:
 
         context = 0
         if arguments.driver_memory:
-            idle, used = run([*program, "stream", str(tiny), "--budget=32MiB", "--passes=9999"], True)
+            idle, used = run(
+                [*program, "stream", str(tiny), "--budget=32MiB", "--passes=9999"], True
+            )
             context = used - idle["peak_device_bytes"]
         for budget in arguments.budget:
             command = [*program, "stream", str(file), "--budget", budget, "--passes", "3"]
@@ -92,7 +94,9 @@ def verify(arguments: argparse.Namespace, file: Path, tiny: Path) -> None:
                 f"{last['bytes_to_device'] / MIB:.0f} MiB to the device"
             )
             if arguments.driver_memory:
-                print(f"      the driver's peak, less the context: {(used - context) / MIB:.1f} MiB")
+                print(
+                    f"      the driver's peak, less the context: {(used - context) / MIB:.1f} MiB"
+                )
 
 
 def main() -> None:

@@ -1,0 +1,139 @@
+//! The program as a user runs it.
+
+use std::process::{Command, Output};
+
+use serde_json::{Value, json};
+
+const MIB: u64 = 1 << 20;
+
+fn run(arguments: &[&str], variables: &[(&str, &str)]) -> Output {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tensorferry"));
+    command.env_remove("TENSORFERRY_DEVICE").env_remove("TENSORFERRY_BUDGET");
+    command.args(arguments).envs(variables.iter().copied()).output().unwrap()
+}
+
+fn report(arguments: &[&str], variables: &[(&str, &str)]) -> Value {
+    let output = run(&[arguments, &["--json"]].concat(), variables);
+    assert!(output.status.success(), "{output:?}");
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+#[track_caller]
+fn assert_fails(arguments: &[&str], variables: &[(&str, &str)], status: i32, words: &[&str]) {
+    let output = run(arguments, variables);
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(status), 0), "{message}");
+    assert!(
+        words.iter().all(|word| message.contains(word)) && !message.contains("panicked"),
+        "{message}"
+    );
+}
+
+fn checkpoint(name: &str) -> Vec<u8> {
+    let header =
+        json!({name: {"dtype": "U8", "shape": [3, 3], "data_offsets": [0, 9]}}).to_string();
+    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), b"123456789"].concat()
+}
+
+fn file(bytes: &[u8]) -> (tempfile::TempPath, String) {
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    std::fs::write(&path, bytes).unwrap();
+    let text = path.to_str().unwrap().to_owned();
+    (path, text)
+}
+
+#[test]
+fn stream_with_room_moves_nothing_on_a_pass() {
+    let report = report(&["stream", "--passes", "2", "--budget", "1GiB"], &[]);
+    assert_eq!((&report["verified"], &report["tensors"]), (&json!(true), &json!(33)));
+    assert_eq!(report["load"]["bytes_to_device"], report["bytes"]);
+    assert_eq!(report["passes"].as_array().unwrap().len(), 2);
+    assert_eq!(
+        [&report["passes"][1]["bytes_to_device"], &report["passes"][1]["bytes_to_host"]],
+        [0, 0]
+    );
+}
+
+#[test]
+fn stream_stays_within_a_budget_below_its_largest_tensor() {
+    let report =
+        report(&["stream"], &[("TENSORFERRY_DEVICE", "cpu"), ("TENSORFERRY_BUDGET", "16MiB")]);
+    assert_eq!((&report["device"], &report["verified"]), (&json!("cpu:0"), &json!(true)));
+    assert_eq!(report["budget_bytes"], 16 * MIB);
+    assert!((1..=16 * MIB).contains(&report["peak_device_bytes"].as_u64().unwrap()));
+    let moved = report["passes"][2]["bytes_to_device"].as_u64().unwrap();
+    assert!(moved >= report["bytes"].as_u64().unwrap() - 16 * MIB);
+}
+
+#[test]
+fn inspect_lists_checksums_and_escapes_names() {
+    let (_file, path) = file(&checkpoint("a\u{1b}[2J"));
+    let listed = report(&["inspect", &path], &[]);
+    let tensor =
+        json!({"name": "a\u{1b}[2J", "dtype": "U8", "shape": [3, 3], "crc32c": "e3069283"});
+    assert_eq!((&listed["tensors"], &listed["skipped"]), (&json!([tensor]), &json!([])));
+    let table = String::from_utf8(run(&["inspect", &path], &[]).stdout).unwrap();
+    assert!(table.contains("e3069283") && !table.contains('\u{1b}'), "{table}");
+}
+
+#[test]
+fn devices_accounts_for_every_platform() {
+    let report = report(&["devices"], &[]);
+    for platform in ["cuda", "wgpu", "cpu"] {
+        let present = report["devices"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|d| d["id"] == format!("{platform}:0"));
+        let absent = report["unavailable"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|entry| entry["platform"] == platform);
+        assert_eq!(present, absent.is_none(), "{report}");
+        if let Some(absent) = absent {
+            assert_fails(
+                &["conform", "--device", platform],
+                &[],
+                1,
+                &[absent["reason"].as_str().unwrap()],
+            );
+        }
+    }
+}
+
+#[test]
+fn conform_reports_each_case() {
+    let report = report(&["conform", "--device", "cpu"], &[]);
+    assert_eq!(report["passed"], report["cases"].as_array().unwrap().len());
+    assert_eq!((&report["failed"], &report["cases"][0]["outcome"]), (&json!(0), &json!("passed")));
+}
+
+#[test]
+fn a_bad_file_is_named_and_ends_with_status_1() {
+    let whole = checkpoint("a");
+    for command in ["stream", "inspect"] {
+        assert_fails(&[command, "absent.safetensors"], &[], 1, &["absent.safetensors"]);
+        for (bytes, cause) in
+            [(&whole[..whole.len() - 1], "cut off"), (b"plain text, no more", "not a safetensors")]
+        {
+            let (_file, path) = file(bytes);
+            assert_fails(&[command, &path], &[], 1, &[&path, cause]);
+        }
+    }
+}
+
+#[test]
+fn wrong_usage_ends_with_status_2() {
+    assert_fails(&["stream", "--budget", "lots"], &[], 2, &["lots", "96MiB"]);
+    assert_fails(&["stream", "--passes", "0"], &[], 2, &["passes"]);
+    assert_fails(&["stream", "--device", "tpu"], &[], 2, &["tpu", "cuda"]);
+    assert_fails(&["stream"], &[("TENSORFERRY_BUDGET", "lots")], 2, &["TENSORFERRY_BUDGET"]);
+}
+
+#[test]
+fn a_flag_overrides_a_bad_variable() {
+    let (_file, path) = file(&checkpoint("a"));
+    let report = report(&["stream", &path, "--device", "cpu"], &[("TENSORFERRY_DEVICE", "tpu:x")]);
+    assert_eq!(report["device"], "cpu:0");
+}

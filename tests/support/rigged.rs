@@ -1,0 +1,246 @@
+//! The CPU backend with levers: hold an operation back, or make it fail.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+
+use tensorferry::backend::{
+    Allocator, BoxFuture, Event, Executor, HostAllocator, MemoryKind, Platform, Region, Signal,
+    Span, Stream,
+};
+use tensorferry::transfer::GenericTransferManager;
+use tensorferry::{
+    Capabilities, Device, DeviceInfo, Error, ErrorKind, Options, PlatformId, Registry, Result,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Call {
+    ToDevice,
+    ToHost,
+    OnDevice,
+    Checksum,
+    Pin,
+}
+
+enum Lever {
+    Hold(Arc<Signal>),
+    Refuse(ErrorKind),
+    FailLater(ErrorKind),
+}
+
+#[derive(Default)]
+struct Levers {
+    /// For each call: how many go through first, and what happens to the next.
+    set: Mutex<HashMap<Call, (u32, Lever)>>,
+    free_memory: AtomicU64,
+}
+
+impl Levers {
+    fn pull(&self, call: Call) -> Option<Lever> {
+        let mut set = self.set.lock().unwrap();
+        match set.remove(&call)? {
+            (0, lever) => Some(lever),
+            (skip, lever) => set.insert(call, (skip - 1, lever)).map(|(_, lever)| lever),
+        }
+    }
+}
+
+fn injected(kind: ErrorKind) -> Error {
+    Error::new(kind, "injected fault")
+}
+
+pub struct Rig {
+    pub device: Device,
+    levers: Arc<Levers>,
+}
+
+/// Holds a stream until it is dropped.
+pub struct Gate(Arc<Signal>);
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        self.0.finish(Ok(()));
+    }
+}
+
+impl Rig {
+    pub fn new(options: Options) -> Self {
+        Self::with_card_of(u64::MAX, options)
+    }
+
+    /// A device that does not tell its memory, and has only `bytes` of it.
+    pub fn with_card_of(bytes: u64, options: Options) -> Self {
+        let levers = Arc::new(Levers { free_memory: bytes.into(), ..Levers::default() });
+        let (id, mut registry) = (PlatformId::CPU, Registry::new());
+        let cpu = tensorferry::registry().platform(id).unwrap().clone();
+        registry.register_platform(Rigged(cpu, levers.clone())).unwrap();
+        registry.register_transfer_manager(id, || GenericTransferManager).unwrap();
+        for kind in [MemoryKind::Device, MemoryKind::Pinned] {
+            let levers = levers.clone();
+            // SAFETY: the CPU's streams use any host memory.
+            unsafe {
+                registry.register_allocator(id, kind, move |_| Ok(Rigged(kind, levers.clone())))
+            }
+            .unwrap();
+        }
+        Self { device: registry.open(options).wait().unwrap(), levers }
+    }
+
+    /// The next such call, and its stream, wait for the gate.
+    pub fn hold(&self, call: Call) -> Gate {
+        let signal = Arc::new(Signal::default());
+        self.set(call, 0, Lever::Hold(signal.clone()));
+        Gate(signal)
+    }
+
+    /// After `skip` such calls, one returns an error.
+    pub fn refuse(&self, call: Call, skip: u32, kind: ErrorKind) {
+        self.set(call, skip, Lever::Refuse(kind));
+    }
+
+    /// After `skip` such calls, one is accepted, does nothing, and fails its event.
+    pub fn fail_later(&self, call: Call, skip: u32, kind: ErrorKind) {
+        self.set(call, skip, Lever::FailLater(kind));
+    }
+
+    fn set(&self, call: Call, skip: u32, lever: Lever) {
+        self.levers.set.lock().unwrap().insert(call, (skip, lever));
+    }
+}
+
+struct Rigged<T>(T, Arc<Levers>);
+
+impl Platform for Rigged<Arc<dyn Platform>> {
+    fn id(&self) -> PlatformId {
+        self.0.id()
+    }
+
+    fn devices(&self) -> BoxFuture<'_, Result<Vec<DeviceInfo>>> {
+        self.0.devices()
+    }
+
+    fn open(&self, ordinal: usize) -> BoxFuture<'_, Result<Arc<dyn Executor>>> {
+        Box::pin(
+            async move { Ok(Arc::new(Rigged(self.0.open(ordinal).await?, self.1.clone())) as _) },
+        )
+    }
+}
+
+impl Executor for Rigged<Arc<dyn Executor>> {
+    fn capabilities(&self) -> Capabilities {
+        self.0.capabilities()
+    }
+
+    fn create_stream(&self) -> Result<Box<dyn Stream>> {
+        Ok(Box::new(RiggedStream {
+            inner: self.0.create_stream()?,
+            levers: self.1.clone(),
+            failure: None,
+        }))
+    }
+}
+
+/// Gives its bytes back to the card when it is dropped.
+struct Taken(Span, Arc<Levers>);
+
+impl Drop for Taken {
+    fn drop(&mut self) {
+        self.1.free_memory.fetch_add(self.0.size(), Ordering::Relaxed);
+    }
+}
+
+// SAFETY: the regions are `HostAllocator`'s.
+unsafe impl Allocator for Rigged<MemoryKind> {
+    fn name(&self) -> &str {
+        "rigged"
+    }
+
+    fn allocate(&self, size: u64) -> Result<Region> {
+        let region = HostAllocator::new("rigged").allocate(size)?;
+        if self.0 == MemoryKind::Pinned {
+            return self
+                .1
+                .pull(Call::Pin)
+                .map_or(Ok(region), |_| Err(injected(ErrorKind::OutOfMemory)));
+        }
+        let taken = self
+            .1
+            .free_memory
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |free| free.checked_sub(size));
+        taken.map_err(|_| Error::new(ErrorKind::OutOfMemory, "the card is full"))?;
+        let start = std::ptr::NonNull::new(region.span().host_pointer().unwrap()).unwrap();
+        // SAFETY: the owner keeps the region that `start` points into.
+        Ok(unsafe { Region::on_host(start, size, Taken(region.span(), self.1.clone())) })
+    }
+}
+
+struct RiggedStream {
+    inner: Box<dyn Stream>,
+    levers: Arc<Levers>,
+    failure: Option<Error>,
+}
+
+impl RiggedStream {
+    fn run(
+        &mut self,
+        call: Call,
+        operation: impl FnOnce(&mut dyn Stream) -> Result<()>,
+    ) -> Result<()> {
+        match self.levers.pull(call) {
+            Some(Lever::Hold(gate)) => self.inner.wait(&(gate as _))?,
+            Some(Lever::Refuse(kind)) => return Err(injected(kind)),
+            Some(Lever::FailLater(kind)) => {
+                self.failure = Some(injected(kind));
+                return Ok(());
+            }
+            None => {}
+        }
+        operation(&mut *self.inner)
+    }
+}
+
+// SAFETY: every call goes to the CPU's stream under the same contract, or does nothing.
+#[expect(clippy::undocumented_unsafe_blocks, reason = "the line above covers each")]
+unsafe impl Stream for RiggedStream {
+    unsafe fn copy_to_device(&mut self, src: &Span, dst: &Span) -> Result<()> {
+        self.run(Call::ToDevice, |stream| unsafe { stream.copy_to_device(src, dst) })
+    }
+
+    unsafe fn copy_to_host(&mut self, src: &Span, dst: &Span) -> Result<()> {
+        self.run(Call::ToHost, |stream| unsafe { stream.copy_to_host(src, dst) })
+    }
+
+    unsafe fn copy_on_device(&mut self, src: &Span, dst: &Span) -> Result<()> {
+        self.run(Call::OnDevice, |stream| unsafe { stream.copy_on_device(src, dst) })
+    }
+
+    unsafe fn zero(&mut self, dst: &Span) -> Result<()> {
+        unsafe { self.inner.zero(dst) }
+    }
+
+    unsafe fn checksum(&mut self, src: &Span, dst: &Span) -> Result<()> {
+        self.run(Call::Checksum, |stream| unsafe { stream.checksum(src, dst) })
+    }
+
+    fn wait(&mut self, event: &Arc<dyn Event>) -> Result<()> {
+        self.inner.wait(event)
+    }
+
+    fn signal(&mut self) -> Arc<dyn Event> {
+        Arc::new(RiggedEvent(self.inner.signal(), self.failure.take()))
+    }
+}
+
+/// It wakes nobody, as a driver's event does not, so the library's watcher threads are exercised.
+struct RiggedEvent(Arc<dyn Event>, Option<Error>);
+
+impl Event for RiggedEvent {
+    fn status(&self) -> Poll<Result<()>> {
+        self.0.status().map(|outcome| self.1.clone().map_or(outcome, Err))
+    }
+
+    fn block(&self) {
+        self.0.block();
+    }
+}
