@@ -1,6 +1,6 @@
 //! Closing a device leaves nothing. This is alone in its process, to count threads and memory.
 
-#![cfg(target_os = "linux")]
+#![cfg(all(target_os = "linux", target_env = "gnu"))]
 
 mod support;
 
@@ -22,6 +22,8 @@ fn our_threads() -> Vec<String> {
 
 #[test]
 fn opening_and_closing_twenty_times_leaves_no_thread_and_no_memory() {
+    // SAFETY: this only makes malloc return large blocks at once, where it would keep them.
+    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10) };
     for info in tensorferry::devices().wait().unwrap().devices() {
         let mut resident_kib = Vec::new();
         for _ in 0..20 {
