@@ -76,3 +76,7 @@ fn built_in() -> Registry {
     }
     registry
 }
+
+#[cfg(all(doctest, feature = "safetensors"))]
+#[doc = include_str!("../README.md")]
+struct ReadmeExamples;

@@ -96,8 +96,8 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         let events = std::mem::take(self.spare_events.get_mut());
-        // SAFETY: spare events have no other holder.
         self.clean_up(|| {
+            // SAFETY: spare events have no other holder.
             events.iter().try_for_each(|event| unsafe { call!(cuEventDestroy_v2(event.0)) })
         });
         // SAFETY: everything made in the context held a reference to `self`, and is gone.

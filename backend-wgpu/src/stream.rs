@@ -120,10 +120,11 @@ unsafe impl Stream for WgpuStream {
     }
 
     unsafe fn copy_to_host(&mut self, src: &Span, dst: &Span) -> Result<()> {
-        // SAFETY: the same contract.
         self.submit(|recording| {
-            device_buffer_of(src)
-                .map(|from| unsafe { recording.copy_to_host(from, src.offset(), dst) })
+            let from = device_buffer_of(src)?;
+            // SAFETY: the same contract.
+            unsafe { recording.copy_to_host(from, src.offset(), dst) };
+            Ok(())
         })
     }
 
