@@ -27,14 +27,23 @@
 //! | `wgpu` | Vulkan, Metal, DX12, GL and WebGPU |
 //! | `cpu` | the host |
 //! | `safetensors` | reading safetensors files |
+//! | `tensorproto` | TensorFlow's `TensorProto` |
+//! | `conformance` | each backend's kernels for the conformance suite |
 //!
-//! All are on by default.
+//! All but the last are on by default.
 
-#[cfg(feature = "safetensors")]
 mod formats;
 
+#[cfg(feature = "tensorproto")]
+pub use formats::tensor_proto;
 #[cfg(feature = "safetensors")]
 pub use formats::{Checkpoint, Entry};
+#[cfg(feature = "cpu")]
+pub use tensorferry_backend_cpu as cpu;
+#[cfg(feature = "cuda")]
+pub use tensorferry_backend_cuda as cuda;
+#[cfg(feature = "wgpu")]
+pub use tensorferry_backend_wgpu as wgpu;
 pub use tensorferry_core::*;
 
 /// Opens a device of one of the enabled backends. See [`Registry::open`] for how it is chosen.

@@ -53,7 +53,8 @@ impl Platform for Pretend {
 fn add_allocator(registry: &mut Registry, id: PlatformId, name: &'static str) -> Result<()> {
     // SAFETY: these platforms run on the CPU's streams, which use any host memory.
     unsafe {
-        registry.register_allocator(id, MemoryKind::Device, move |_| Ok(HostAllocator::new(name)))
+        registry
+            .register_allocator(id, MemoryKind::Device, move |_, _| Ok(HostAllocator::new(name)))
     }
 }
 

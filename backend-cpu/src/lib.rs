@@ -5,27 +5,41 @@
 
 #![cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync))]
 
+mod call;
+mod kernel;
 mod stream;
+#[cfg(feature = "conformance")]
+mod test_kernels;
 
 use std::sync::Arc;
 
+pub use call::{Call, TupleView};
+pub use kernel::Source;
 use tensorferry_core::backend::{
-    BoxFuture, Executor, HAS_THREADS, HostAllocator, MemoryKind, Platform, Stream, host_memory,
+    BoxFuture, Executor, HAS_THREADS, HostAllocator, KernelSource, MemoryKind, Platform, Program,
+    Stream, host_memory,
 };
 use tensorferry_core::transfer::{Download, TransferManager, Upload};
 use tensorferry_core::{
     Capabilities, DeviceId, DeviceInfo, DeviceKind, MemoryInfo, PlatformId, Registry, Result,
 };
+#[cfg(feature = "conformance")]
+pub use test_kernels::test_kernels;
 
 /// Registers the platform, its transfer manager and its allocators under [`PlatformId::CPU`].
 pub fn register(registry: &mut Registry) -> Result<()> {
     registry.register_platform(CpuPlatform)?;
     registry.register_transfer_manager(PlatformId::CPU, || InPlace)?;
-    for (kind, name) in [(MemoryKind::Device, "cpu"), (MemoryKind::Pinned, "cpu-pinned")] {
+    let kinds = [
+        (MemoryKind::Device, "cpu"),
+        (MemoryKind::Pinned, "cpu-pinned"),
+        (MemoryKind::Unified, "cpu-unified"),
+    ];
+    for (kind, name) in kinds {
         // SAFETY: these streams use any memory that the host can address.
         unsafe {
             registry
-                .register_allocator(PlatformId::CPU, kind, move |_| Ok(HostAllocator::new(name)))
+                .register_allocator(PlatformId::CPU, kind, move |_, _| Ok(HostAllocator::new(name)))
         }?;
     }
     Ok(())
@@ -61,6 +75,7 @@ impl Executor for CpuExecutor {
         let mut capabilities = Capabilities::default();
         capabilities.separate_streams = HAS_THREADS;
         capabilities.checksum = true;
+        capabilities.addresses = true;
         capabilities.shares_host_memory = true;
         capabilities.max_allocation = isize::MAX as u64;
         capabilities
@@ -72,6 +87,14 @@ impl Executor for CpuExecutor {
 
     fn create_stream(&self) -> Result<Box<dyn Stream>> {
         Ok(Box::new(stream::CpuStream::new()))
+    }
+
+    fn compile(&self, source: &dyn KernelSource) -> Result<Arc<dyn Program>> {
+        Ok(Arc::new(source.downcast::<Source>()?.clone()))
+    }
+
+    fn reaches(&self, peer: &dyn Executor) -> bool {
+        peer.downcast::<Self>().is_ok()
     }
 }
 

@@ -1,9 +1,12 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
+use std::task::Poll;
 use std::thread::JoinHandle;
 
-use tensorferry_core::backend::{Event, Signal, Span, Stream};
+use tensorferry_core::backend::{Argument, Event, Executor, Program, Signal, Span, Stream};
 use tensorferry_core::{Error, MaybeSend, Result, crc32c};
+
+use crate::Source;
 
 trait Job: FnOnce() -> Result<()> + MaybeSend {}
 impl<F: FnOnce() -> Result<()> + MaybeSend> Job for F {}
@@ -18,9 +21,8 @@ impl Submission {
     fn run(self) {
         let run_all = || self.jobs.into_iter().try_for_each(|job| job());
         let outcome = catch_unwind(AssertUnwindSafe(run_all));
-        self.done.finish(
-            outcome.unwrap_or_else(|panic| Err(Error::from_panic("a CPU stream's job", &*panic))),
-        );
+        self.done
+            .finish(outcome.unwrap_or_else(|panic| Err(Error::from_panic("a kernel", &*panic))));
     }
 }
 
@@ -95,6 +97,23 @@ unsafe impl Stream for CpuStream {
         })
     }
 
+    unsafe fn launch(
+        &mut self,
+        program: &Arc<dyn Program>,
+        grid: [u32; 3],
+        arguments: &[Argument],
+    ) -> Result<()> {
+        let (source, arguments) = (program.downcast::<Source>()?.clone(), arguments.to_vec());
+        // SAFETY: the caller rules out conflicting accesses until the next event is done.
+        self.jobs.push(Box::new(move || unsafe { source.run(grid, &arguments) }));
+        Ok(())
+    }
+
+    unsafe fn copy_from_peer(&mut self, _: &dyn Executor, src: &Span, dst: &Span) -> Result<()> {
+        // SAFETY: the same contract, since the peer's memory is the host's too.
+        unsafe { self.copy(src, dst) }
+    }
+
     fn wait(&mut self, event: &Arc<dyn Event>) -> Result<()> {
         let event = event.clone();
         self.queue(move || event.block())
@@ -107,7 +126,21 @@ unsafe impl Stream for CpuStream {
             Some((sender, _)) => sender.send(submission).unwrap_or_else(|unsent| unsent.0.run()),
             None => submission.run(),
         }
-        done
+        Arc::new(CpuEvent(done))
+    }
+}
+
+/// It leaves waking to the library's threads. A waker can run any code, even close the device,
+/// which would wait for this stream.
+struct CpuEvent(Arc<Signal>);
+
+impl Event for CpuEvent {
+    fn status(&self) -> Poll<Result<()>> {
+        self.0.status()
+    }
+
+    fn block(&self) {
+        self.0.block();
     }
 }
 

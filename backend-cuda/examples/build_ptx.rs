@@ -6,8 +6,6 @@ use std::error::Error;
 use std::fs;
 use std::path::Path;
 
-use cudarc::nvrtc::{CompileOptions, compile_ptx_with_opts};
-
 fn main() -> Result<(), Box<dyn Error>> {
     let check = std::env::args().any(|argument| argument == "--check");
     for entry in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels"))? {
@@ -15,8 +13,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         if source.extension().is_none_or(|extension| extension != "cu") {
             continue;
         }
-        let options = CompileOptions { arch: Some("compute_50"), ..CompileOptions::default() };
-        let ptx = compile_ptx_with_opts(fs::read_to_string(&source)?, options)?.to_src();
+        let ptx = tensorferry_backend_cuda::portable_ptx(&fs::read_to_string(&source)?)?;
         if !ptx.contains("\n.version 8.0\n") {
             return Err("this NVRTC is not 12.0".into());
         }

@@ -54,6 +54,43 @@ impl Context {
         self.lost.get().cloned().map_or(Ok(()), Err)
     }
 
+    pub fn pipeline(
+        &self,
+        source: wgpu::ShaderSource<'_>,
+        entry_point: Option<&str>,
+        layout: Option<&wgpu::PipelineLayout>,
+    ) -> wgpu::ComputePipeline {
+        self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label: None,
+            layout,
+            module: &self
+                .device
+                .create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source }),
+            entry_point,
+            compilation_options: wgpu::PipelineCompilationOptions::default(),
+            cache: None,
+        })
+    }
+
+    pub fn dispatch(
+        &self,
+        encoder: &mut wgpu::CommandEncoder,
+        pipeline: &wgpu::ComputePipeline,
+        layout: &wgpu::BindGroupLayout,
+        entries: &[wgpu::BindGroupEntry<'_>],
+        [x, y, z]: [u32; 3],
+    ) {
+        let bind_group = self.device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: None,
+            layout,
+            entries,
+        });
+        let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
+        pass.set_pipeline(pipeline);
+        pass.set_bind_group(0, &bind_group, &[]);
+        pass.dispatch_workgroups(x, y, z);
+    }
+
     /// Lets wgpu run the callbacks of finished work.
     pub fn poll(&self, how: wgpu::PollType) {
         // wgpu panics where it finds the device lost.

@@ -9,15 +9,22 @@ mod adapters;
 mod context;
 mod event;
 mod memory;
+mod program;
+mod reflection;
 mod shaders;
+mod source;
 mod stream;
+#[cfg(feature = "conformance")]
+mod test_kernels;
 
-use std::any::Any;
 use std::sync::Arc;
 
-use tensorferry_core::backend::{Executor, MemoryKind, Stream, host_memory};
+pub use source::Source;
+use tensorferry_core::backend::{Executor, KernelSource, MemoryKind, Program, Stream, host_memory};
 use tensorferry_core::transfer::GenericTransferManager;
-use tensorferry_core::{Capabilities, Error, ErrorKind, MemoryInfo, PlatformId, Registry, Result};
+use tensorferry_core::{Capabilities, MemoryInfo, PlatformId, Registry, Result};
+#[cfg(feature = "conformance")]
+pub use test_kernels::test_kernels;
 
 use crate::context::Context;
 use crate::memory::{DeviceAllocator, PinnedAllocator};
@@ -29,17 +36,16 @@ pub fn register(registry: &mut Registry) -> Result<()> {
     registry.register_transfer_manager(id, || GenericTransferManager)?;
     // SAFETY: both make buffers of the device that they are made for.
     unsafe {
+        registry.register_allocator(id, MemoryKind::Device, |_, e| {
+            context_of(e).map(DeviceAllocator)
+        })?;
         registry
-            .register_allocator(id, MemoryKind::Device, |e| context_of(e).map(DeviceAllocator))?;
-        registry
-            .register_allocator(id, MemoryKind::Pinned, |e| PinnedAllocator::new(context_of(e)?))
+            .register_allocator(id, MemoryKind::Pinned, |_, e| PinnedAllocator::new(context_of(e)?))
     }
 }
 
 fn context_of(executor: &Arc<dyn Executor>) -> Result<Arc<Context>> {
-    let executor = (&**executor as &dyn Any).downcast_ref::<WgpuExecutor>();
-    let foreign = || Error::new(ErrorKind::InvalidInput, "a wgpu allocator needs a wgpu device");
-    Ok(executor.ok_or_else(foreign)?.0.clone())
+    Ok(executor.downcast::<WgpuExecutor>()?.0.clone())
 }
 
 struct WgpuExecutor(Arc<Context>);
@@ -60,5 +66,9 @@ impl Executor for WgpuExecutor {
 
     fn create_stream(&self) -> Result<Box<dyn Stream>> {
         Ok(Box::new(stream::WgpuStream::new(self.0.clone())))
+    }
+
+    fn compile(&self, source: &dyn KernelSource) -> Result<Arc<dyn Program>> {
+        Ok(Arc::new(program::WgpuProgram::compile(self.0.clone(), source.downcast()?)?))
     }
 }

@@ -95,38 +95,26 @@ impl Shader {
         parameters: &[u32],
         groups: u64,
     ) -> Result<()> {
-        let device = &context.device;
+        let compile =
+            || Ok(context.pipeline(wgpu::ShaderSource::Wgsl(self.source.into()), None, None));
         let pipeline = match &mut self.pipeline {
             Some(pipeline) => pipeline,
-            empty => empty.insert(context.catching(|| Ok(compile(device, self.source)))?.0),
+            empty => empty.insert(context.catching(compile)?.0),
         };
         let size = (size_of_val(parameters) as u64).next_multiple_of(16);
         let uniform = create_buffer(context, size, BufferUsages::UNIFORM | BufferUsages::COPY_DST);
         context.queue.write_buffer(&uniform, 0, bytemuck::cast_slice(parameters));
         let entries = [(0, first), (1, second), (2, uniform.as_entire_binding())];
-        let bind_group = device.create_bind_group(&wgpu::BindGroupDescriptor {
-            label: None,
-            layout: &pipeline.get_bind_group_layout(0),
-            entries: &entries.map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource }),
-        });
-        let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
-        pass.set_pipeline(pipeline);
-        pass.set_bind_group(0, &bind_group, &[]);
-        pass.dispatch_workgroups(groups as u32, 1, 1);
+        let entries = entries.map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource });
+        context.dispatch(
+            encoder,
+            pipeline,
+            &pipeline.get_bind_group_layout(0),
+            &entries,
+            [groups as u32, 1, 1],
+        );
         Ok(())
     }
-}
-
-fn compile(device: &wgpu::Device, source: &str) -> ComputePipeline {
-    let source = wgpu::ShaderSource::Wgsl(source.into());
-    device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-        label: None,
-        layout: None,
-        module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source }),
-        entry_point: None,
-        compilation_options: wgpu::PipelineCompilationOptions::default(),
-        cache: None,
-    })
 }
 
 /// Cuts `size` bytes so that each piece fits a binding, after [`binding`] has widened it.

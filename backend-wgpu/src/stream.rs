@@ -1,12 +1,13 @@
 use std::sync::Arc;
 
-use tensorferry_core::backend::{COPY_ALIGNMENT, Event, Signal, Span, Stream};
+use tensorferry_core::backend::{Argument, COPY_ALIGNMENT, Event, Program, Signal, Span, Stream};
 use tensorferry_core::{Error, ErrorKind, Result};
 use wgpu::{Buffer, BufferUsages, CommandEncoder};
 
 use crate::context::Context;
 use crate::event::WgpuEvent;
 use crate::memory::{buffer_of, create_buffer, device_buffer_of};
+use crate::program::WgpuProgram;
 use crate::shaders::Shaders;
 
 /// The device's queue. Each operation is one submission.
@@ -154,6 +155,17 @@ unsafe impl Stream for WgpuStream {
             // SAFETY: the same contract.
             unsafe { recording.copy_to_host(&sum, 0, dst) };
             Ok(())
+        })
+    }
+
+    unsafe fn launch(
+        &mut self,
+        program: &Arc<dyn Program>,
+        grid: [u32; 3],
+        arguments: &[Argument],
+    ) -> Result<()> {
+        self.submit(|recording| {
+            program.downcast::<WgpuProgram>()?.record(&mut recording.encoder, grid, arguments)
         })
     }
 

@@ -45,7 +45,11 @@ pub enum Command {
     /// List every device, and say why a platform has none
     Devices,
     /// Run the conformance suite on a device
-    Conform,
+    Conform {
+        /// Allocate each tensor by itself, so that a memory checker sees where it ends
+        #[arg(long)]
+        no_pooling: bool,
+    },
 }
 
 impl Arguments {

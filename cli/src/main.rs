@@ -42,7 +42,9 @@ fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
         }
         Command::Inspect { file } => finish(commands::inspect(arguments, file)?, arguments),
         Command::Devices => finish(commands::devices()?, arguments),
-        Command::Conform => finish(commands::conform(arguments)?, arguments),
+        Command::Conform { no_pooling } => {
+            finish(commands::conform(arguments, !no_pooling)?, arguments)
+        }
     }
 }
 

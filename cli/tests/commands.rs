@@ -104,8 +104,9 @@ fn devices_accounts_for_every_platform() {
 
 #[test]
 fn conform_reports_each_case() {
-    let report = report(&["conform", "--device", "cpu"], &[]);
-    assert_eq!(report["passed"], report["cases"].as_array().unwrap().len());
+    let report = report(&["conform", "--device", "cpu", "--no-pooling"], &[]);
+    let counted = report["passed"].as_u64().unwrap() + report["unsupported"].as_u64().unwrap();
+    assert_eq!(counted, report["cases"].as_array().unwrap().len() as u64);
     assert_eq!((&report["failed"], &report["cases"][0]["outcome"]), (&json!(0), &json!("passed")));
 }
 

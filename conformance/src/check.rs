@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 
 use tensorferry_core::{
-    Completion, DType, Device, Error, ErrorKind, MaybeSend, Result, Tensor, crc32c,
+    Completion, ComputeStream, DType, Device, Error, ErrorKind, MaybeSend, Result, Tensor, crc32c,
 };
 
 pub(crate) enum Stop {
@@ -142,6 +142,46 @@ pub(crate) async fn many_noisy(
         tensors.push(noisy(device, len, 1000 + seed).await?);
     }
     Ok(tensors)
+}
+
+/// A tensor of `count` `u32`s that are all `value`.
+pub(crate) async fn filled(device: &Device, count: u32, value: u32) -> Result<Tensor> {
+    device.upload(vec![value; count as usize], [count]).await
+}
+
+#[track_caller]
+pub(crate) fn all_are(tensor: &Tensor, value: u32) -> impl Future<Output = Verdict> + '_ {
+    let place = std::panic::Location::caller();
+    async move {
+        match tensor
+            .to_vec::<u32>()
+            .await?
+            .into_iter()
+            .enumerate()
+            .find(|&(_, found)| found != value)
+        {
+            Some((index, found)) => {
+                Err(Stop::Failed(format!("element {index} is {found}, not {value} ({place})")))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// Launches `slow_copy`, which takes about 3 ms, on `stream`.
+pub(crate) async fn slow_copy(
+    subject: &crate::Subject,
+    source: &Tensor,
+    stream: &ComputeStream,
+) -> Verdict<Tensor> {
+    let launch = source
+        .device()
+        .launch(subject.kernel("slow_copy")?)
+        .input(source)
+        .output(source.dtype(), source.shape());
+    let [copy] =
+        launch.scalar((source.size() / 4) as u32).scalar(3000u32).grid(8).on(stream).await?;
+    Ok(copy)
 }
 
 /// The result that a completion hands to its callback.

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Completion, Trial};
-use tensorferry_core::{DeviceId, Options, PlatformId, Registry, Result};
+use tensorferry_core::{DeviceId, Kernel, Options, PlatformId, Registry, Result};
 
 use crate::{Outcome, Subject, cases};
 
@@ -11,20 +11,23 @@ use crate::{Outcome, Subject, cases};
 ///
 /// A platform with no device shows as one ignored test, with the reason. It fails instead if
 /// `TENSORFERRY_REQUIRE`, a list such as `cpu,wgpu`, names it.
-pub fn test_main(register: impl FnOnce(&mut Registry) -> Result<()>) -> ExitCode {
+pub fn test_main(
+    register: impl FnOnce(&mut Registry) -> Result<()>,
+    kernels: Vec<Kernel>,
+) -> ExitCode {
     let mut registry = Registry::new();
-    let trials = match register(&mut registry).and_then(|()| trials(&registry)) {
+    let trials = match register(&mut registry).and_then(|()| trials(&registry, &kernels)) {
         Ok(trials) => trials,
         Err(error) => vec![Trial::test("register", move || Err(error.into()))],
     };
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }
 
-fn trials(registry: &Registry) -> Result<Vec<Trial>> {
+fn trials(registry: &Registry, kernels: &[Kernel]) -> Result<Vec<Trial>> {
     let survey = registry.devices().wait()?;
     let mut trials = Vec::new();
     for device in survey.devices() {
-        trials.extend(device_trials(registry, device.id()));
+        trials.extend(device_trials(registry, device.id(), kernels));
     }
     for platform in registry.platform_ids() {
         let absent = survey.unavailable().iter().find(|absent| absent.platform() == platform);
@@ -33,8 +36,9 @@ fn trials(registry: &Registry) -> Result<Vec<Trial>> {
     Ok(trials)
 }
 
-fn device_trials(registry: &Registry, id: DeviceId) -> Vec<Trial> {
+fn device_trials(registry: &Registry, id: DeviceId, kernels: &[Kernel]) -> Vec<Trial> {
     let subject = pollster::block_on(Subject::new(registry.clone(), Options::new().device(id)));
+    let subject = subject.map(|subject| subject.kernels(kernels.to_vec()));
     let trial = |case: crate::Case| {
         let subject = subject.clone();
         Trial::ignorable_test(format!("{id}::{}", case.name()), move || {

@@ -4,10 +4,25 @@
 //!
 //! ```no_run
 //! # fn register(_: &mut tensorferry_core::Registry) -> tensorferry_core::Result<()> { Ok(()) }
+//! # fn test_kernels() -> Vec<tensorferry_core::Kernel> { Vec::new() }
 //! fn main() -> std::process::ExitCode {
-//!     tensorferry_conformance::test_main(register)
+//!     tensorferry_conformance::test_main(register, test_kernels())
 //! }
 //! ```
+//!
+//! # Kernels
+//!
+//! The backend hands over these kernels, by name. Tensors and scalars are `u32`, arithmetic wraps,
+//! and any grid does the whole job.
+//!
+//! | name | arguments | does |
+//! |---|---|---|
+//! | `axpy` | `x`, `y`, output `z`, `a`, `count` | `z[i] = a * x[i] + y[i]` |
+//! | `add` | updated `x`, `amount`, `count` | `x[i] += amount` |
+//! | `add_from_source` | as `add` | the same, through the platform's compiler if it has one |
+//! | `slow_copy` | `x`, output `y`, `count`, `microseconds` | waits about that long, then `y[i] = x[i]` |
+//! | `sum_tuple` | tuple `(a, (b, c))`, output `y` | `y[0] = a[0] + b[0] + c[0]`, a hole counting 0; `y[1]` is the number of zero entries in the root table. Needed with `Capabilities::addresses` |
+//! | `broken` | | does not compile, because it calls `no_such_name`. Left out where there is no compiler |
 
 mod cases;
 mod check;
@@ -21,7 +36,7 @@ use futures_lite::FutureExt;
 #[cfg(not(target_family = "wasm"))]
 pub use harness::test_main;
 use tensorferry_core::backend::BoxFuture;
-use tensorferry_core::{Device, Error, Options, Registry, Result};
+use tensorferry_core::{Device, Error, Kernel, Options, Registry, Result};
 
 use crate::check::{Stop, Verdict};
 
@@ -31,12 +46,40 @@ pub struct Subject {
     registry: Registry,
     /// Also keeps the driver started between cases.
     device: Device,
+    kernels: Vec<Kernel>,
+    pooling: bool,
 }
 
 impl Subject {
     /// Opens the device that `options` select.
     pub async fn new(registry: Registry, options: Options) -> Result<Self> {
-        Ok(Self { device: registry.open(options).await?, registry })
+        Ok(Self {
+            device: registry.open(options).await?,
+            registry,
+            kernels: Vec::new(),
+            pooling: true,
+        })
+    }
+
+    /// Hands over the [kernels](crate#kernels) for the device's platform.
+    #[must_use]
+    pub fn kernels(mut self, kernels: Vec<Kernel>) -> Self {
+        self.kernels = kernels;
+        self
+    }
+
+    /// Sets [`Options::pooling`] for every case, to run the suite under a memory checker.
+    #[must_use]
+    pub fn pooling(mut self, pooling: bool) -> Self {
+        self.pooling = pooling;
+        self
+    }
+
+    fn kernel(&self, name: &str) -> Verdict<&Kernel> {
+        let found = self.kernels.iter().find(|kernel| kernel.name() == name);
+        found.ok_or_else(|| {
+            Stop::Failed(format!("the backend has handed over no kernel named {name:?}"))
+        })
     }
 
     /// The device that was selected.
@@ -53,7 +96,7 @@ impl Subject {
     }
 
     async fn open_with(&self, options: Options) -> Result<Device> {
-        self.registry.open(options.device(self.device.id())).await
+        self.registry.open(options.device(self.device.id()).pooling(self.pooling)).await
     }
 }
 

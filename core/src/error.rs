@@ -22,16 +22,20 @@ pub enum ErrorKind {
     FullNow,
     /// The request exceeds what the device can ever hold under its budget.
     NeverFits,
+    /// A strict donation would have had to copy a tensor that has other handles.
+    Shared,
     /// The driver or the operating system has no more memory.
     OutOfMemory,
     /// The registry has no such platform, transfer manager or allocator.
     NotRegistered,
     /// The registry has one already.
     AlreadyRegistered,
-    /// The platform has no driver or no such device on this machine.
+    /// This machine lacks the driver, the device or the compiler.
     Unavailable,
     /// The device lacks this capability.
     Unsupported,
+    /// A kernel does not compile.
+    Compile,
     /// A file could not be read.
     Io,
     /// A file is not what it should be.
@@ -50,7 +54,7 @@ pub enum Direction {
     HostToDevice,
     /// A download or a swap-out.
     DeviceToHost,
-    /// A copy within device memory.
+    /// A copy within a device, or between two.
     DeviceToDevice,
 }
 
@@ -72,7 +76,7 @@ pub struct Shortage {
     pub requested: u64,
     /// The most that the device can hold for it.
     pub capacity: u64,
-    /// Held still by leases.
+    /// Held still, by leases or as unified memory.
     pub leased: u64,
     /// Held by tensors, the leased ones included.
     pub live: u64,

@@ -7,6 +7,7 @@
 //!
 //! | floor | job |
 //! |---|---|
+//! | `launch` | kernels, computations, variables, donation |
 //! | `device`, `tensor` | the handles that users hold |
 //! | `swap` | where each tensor lives, and what leaves the device next |
 //! | `registry` | who is registered under which [`PlatformId`] |
@@ -32,6 +33,7 @@ pub mod backend;
 mod crc;
 mod device;
 mod error;
+mod launch;
 mod memory;
 mod order;
 mod portable;
@@ -42,16 +44,25 @@ mod tensor;
 pub mod transfer;
 mod units;
 
-pub use backend::{Capabilities, DeviceId, DeviceInfo, DeviceKind, MemoryInfo, PlatformId};
+pub use backend::{
+    Advice, Capabilities, DeviceId, DeviceInfo, DeviceKind, MemoryInfo, PlatformId, Side,
+};
 pub use crc::{crc32c, crc32c_combine};
-pub use device::{Budget, Device, Options, Selector, Survey, Unavailable};
+pub use device::{Budget, ComputeStream, Device, Options, Selector, Survey, Unavailable};
 pub use error::{Direction, Error, ErrorKind, Result, Shortage};
 pub use half::{bf16, f16};
+pub use launch::{
+    Computation, ComputationBuilder, IntoGrid, Kernel, Launch, LaunchArgument, LaunchContext,
+    Parameter, ScalarSlot, Slot, StepBuilder, Variable, VariableSlot,
+};
 pub use memory::Stats;
 pub use order::Completion;
 pub use portable::{MaybeSend, MaybeSync};
 pub use registry::Registry;
-pub use shape::{DType, Element, IntoShape, Shape};
-pub use tensor::{HostTensor, Lease, Tensor, TensorMut};
+pub use shape::{DType, Element, IntoShape, MAX_TREE_DEPTH, Scalar, Shape, Tree};
+pub use tensor::{
+    DeviceBuffer, DeviceSlice, HostGuard, HostSlice, HostTensor, Lease, Tensor, TensorMut, Tuple,
+    TupleElement,
+};
 pub use transfer::Source;
 pub use units::{ByteSize, GIB, KIB, MIB};

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use crate::backend::{Allocator, Executor, MemoryKind, Platform, PlatformId};
+use crate::backend::{Allocator, DeviceId, Executor, MemoryKind, Platform, PlatformId};
 use crate::error::{Error, ErrorKind, Result};
 use crate::portable::{MaybeSend, MaybeSync};
 use crate::transfer::TransferManager;
@@ -12,11 +12,11 @@ trait MakeManager: Fn() -> Arc<dyn TransferManager> + MaybeSend + MaybeSync {}
 impl<F: Fn() -> Arc<dyn TransferManager> + MaybeSend + MaybeSync> MakeManager for F {}
 
 trait MakeAllocator:
-    Fn(&Arc<dyn Executor>) -> Result<Arc<dyn Allocator>> + MaybeSend + MaybeSync
+    Fn(DeviceId, &Arc<dyn Executor>) -> Result<Arc<dyn Allocator>> + MaybeSend + MaybeSync
 {
 }
 impl<F> MakeAllocator for F where
-    F: Fn(&Arc<dyn Executor>) -> Result<Arc<dyn Allocator>> + MaybeSend + MaybeSync
+    F: Fn(DeviceId, &Arc<dyn Executor>) -> Result<Arc<dyn Allocator>> + MaybeSend + MaybeSync
 {
 }
 
@@ -71,10 +71,10 @@ impl Registry {
         &mut self,
         id: PlatformId,
         kind: MemoryKind,
-        make: impl Fn(&Arc<dyn Executor>) -> Result<A> + MaybeSend + MaybeSync + 'static,
+        make: impl Fn(DeviceId, &Arc<dyn Executor>) -> Result<A> + MaybeSend + MaybeSync + 'static,
     ) -> Result<()> {
-        let make = Arc::new(move |executor: &Arc<dyn Executor>| {
-            Ok(Arc::new(make(executor)?) as Arc<dyn Allocator>)
+        let make = Arc::new(move |device, executor: &Arc<dyn Executor>| {
+            Ok(Arc::new(make(device, executor)?) as Arc<dyn Allocator>)
         });
         insert(
             &mut self.allocators,
@@ -132,14 +132,15 @@ impl Registry {
     /// Makes a platform's allocator of one kind, for a device that it has opened.
     pub fn allocator(
         &self,
-        id: PlatformId,
+        device: DeviceId,
         kind: MemoryKind,
         executor: &Arc<dyn Executor>,
     ) -> Result<Arc<dyn Allocator>> {
+        let id = device.platform();
         self.platform(id)?;
         let make = get(&self.allocators, (id, kind))
             .ok_or_else(|| not_registered(format!("platform `{id}` has no {kind} allocator")))?;
-        make(executor)
+        make(device, executor)
     }
 }
 

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use std::task::Poll;
 
 use tensorferry::backend::{
-    Allocator, BoxFuture, Event, Executor, HostAllocator, MemoryKind, Platform, Region, Signal,
-    Span, Stream,
+    Allocator, Argument, BoxFuture, Event, Executor, HostAllocator, KernelSource, MemoryKind,
+    Platform, Program, Region, Signal, Span, Stream,
 };
 use tensorferry::transfer::GenericTransferManager;
 use tensorferry::{
@@ -20,6 +20,7 @@ pub enum Call {
     ToHost,
     OnDevice,
     Checksum,
+    Launch,
     Pin,
 }
 
@@ -80,7 +81,7 @@ impl Rig {
             let levers = levers.clone();
             // SAFETY: the CPU's streams use any host memory.
             unsafe {
-                registry.register_allocator(id, kind, move |_| Ok(Rigged(kind, levers.clone())))
+                registry.register_allocator(id, kind, move |_, _| Ok(Rigged(kind, levers.clone())))
             }
             .unwrap();
         }
@@ -130,6 +131,10 @@ impl Platform for Rigged<Arc<dyn Platform>> {
 impl Executor for Rigged<Arc<dyn Executor>> {
     fn capabilities(&self) -> Capabilities {
         self.0.capabilities()
+    }
+
+    fn compile(&self, source: &dyn KernelSource) -> Result<Arc<dyn Program>> {
+        self.0.compile(source)
     }
 
     fn create_stream(&self) -> Result<Box<dyn Stream>> {
@@ -221,6 +226,15 @@ unsafe impl Stream for RiggedStream {
 
     unsafe fn checksum(&mut self, src: &Span, dst: &Span) -> Result<()> {
         self.run(Call::Checksum, |stream| unsafe { stream.checksum(src, dst) })
+    }
+
+    unsafe fn launch(
+        &mut self,
+        program: &Arc<dyn Program>,
+        grid: [u32; 3],
+        arguments: &[Argument],
+    ) -> Result<()> {
+        self.run(Call::Launch, |stream| unsafe { stream.launch(program, grid, arguments) })
     }
 
     fn wait(&mut self, event: &Arc<dyn Event>) -> Result<()> {

@@ -2,6 +2,7 @@ use std::time::Instant;
 
 use indicatif::ProgressIterator;
 use serde::Serialize;
+use tensorferry::{Kernel, PlatformId};
 use tensorferry_conformance::{Outcome, Subject, cases};
 
 use crate::Failure;
@@ -27,8 +28,10 @@ struct Case {
     seconds: f64,
 }
 
-pub fn conform(arguments: &Arguments) -> Result<Conformance, Failure> {
+pub fn conform(arguments: &Arguments, pooling: bool) -> Result<Conformance, Failure> {
     let subject = pollster::block_on(Subject::new(tensorferry::registry(), arguments.options()?))?;
+    let kernels = test_kernels(subject.device().id().platform());
+    let subject = subject.kernels(kernels).pooling(pooling);
     let run = |case: tensorferry_conformance::Case| {
         log::info!("running {}", case.name());
         let start = Instant::now();
@@ -50,6 +53,19 @@ pub fn conform(arguments: &Arguments) -> Result<Conformance, Failure> {
         unsupported: count("unsupported"),
         cases,
     })
+}
+
+fn test_kernels(platform: PlatformId) -> Vec<Kernel> {
+    match platform {
+        #[cfg(feature = "cpu")]
+        PlatformId::CPU => tensorferry::cpu::test_kernels(),
+        #[cfg(feature = "wgpu")]
+        PlatformId::WGPU => tensorferry::wgpu::test_kernels(),
+        #[cfg(feature = "cuda")]
+        // SAFETY: only the suite gets the kernels.
+        PlatformId::CUDA => unsafe { tensorferry::cuda::test_kernels() },
+        _ => Vec::new(),
+    }
 }
 
 impl Report for Conformance {

@@ -18,13 +18,14 @@ cases![
 
 async fn statistics_count_what_happened(subject: &Subject) -> Verdict {
     let device = subject.open_with_budget(64 * MIB).await?;
+    let rounded = if subject.pooling { 1024 } else { 1008 };
     let (small, large) = (noisy(&device, 1001, 1).await?.0, noisy(&device, 3 * MIB, 2).await?.0);
-    ensure_eq!((small.size(), small.allocated_size()), (1001, 1024));
+    ensure_eq!((small.size(), small.allocated_size()), (1001, rounded));
     ensure!(!small.allocator_name().is_empty());
     small.to_bytes().await?;
     let stats = device.stats();
     ensure_eq!(stats.budget, Some(64 * MIB));
-    ensure_eq!((stats.requested, stats.live), (3 * MIB + 1001, large.allocated_size() + 1024));
+    ensure_eq!((stats.requested, stats.live), (3 * MIB + 1001, large.allocated_size() + rounded));
     ensure!(stats.live <= stats.reserved && stats.reserved <= stats.peak_reserved, stats);
     ensure_eq!((stats.bytes_to_device, stats.bytes_to_host), (3 * MIB + 1001, 1001));
     drop((small, large));
@@ -53,6 +54,7 @@ async fn trim_returns_everything(subject: &Subject) -> Verdict {
 }
 
 async fn freed_memory_is_reused(subject: &Subject) -> Verdict {
+    require(subject.pooling, "pooling")?;
     let device = subject.open().await?;
     for len in [100, MIB, 20 * MIB] {
         device.zeros(DType::U8, [len]).await?;

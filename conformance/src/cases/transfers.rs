@@ -17,6 +17,7 @@ cases![
     new_tensors_read_as_zeros,
     only_a_sole_handle_becomes_mutable,
     thousands_of_small_uploads_are_exact,
+    the_first_bytes_and_typed_views_are_shown,
 ];
 
 async fn every_dtype_survives(subject: &Subject) -> Verdict {
@@ -211,5 +212,21 @@ async fn thousands_of_small_uploads_are_exact(subject: &Subject) -> Verdict {
     for (tensor, bytes) in many_noisy(&device, 2000, 1021).await? {
         same_bytes(&tensor.to_bytes().await?, &bytes)?;
     }
+    Ok(())
+}
+
+async fn the_first_bytes_and_typed_views_are_shown(subject: &Subject) -> Verdict {
+    let device = subject.open().await?;
+    let tensor = device.upload([0x0201u16, 0xff03, 7], [3]).await?;
+    ensure_eq!(tensor.debug_string(3).await?, format!("U16[3] on {}: 01 02 03 ...", device.id()));
+    ensure_eq!(device.stats().bytes_to_host, 3);
+    let lease = tensor.lease().await?;
+    let (whole, tail) = (lease.view::<u16>()?, lease.view::<u16>()?.slice(1..3)?);
+    ensure_eq!((tail.len(), tail.to_vec().await?), (2, vec![0xff03, 7]));
+    ensure_eq!(whole.address().is_some(), device.capabilities().addresses);
+    ensure_eq!(tail.address(), whole.address().map(|address| address + 2));
+    refused(whole.slice(2..4), ErrorKind::OutOfBounds, &["2..4"])?;
+    refused(lease.view::<f32>(), ErrorKind::DTypeMismatch, &[])?;
+    ensure_eq!(tensor.to_host().await?.debug_string(99), "U16[3] on the host: 01 02 03 ff 07 00");
     Ok(())
 }

@@ -15,6 +15,8 @@ pub enum MemoryKind {
     Device,
     /// Host memory that the device copies to and from directly.
     Pinned,
+    /// Memory that kernels and the host both address, and that the driver moves between them.
+    Unified,
 }
 
 impl fmt::Display for MemoryKind {
@@ -22,6 +24,7 @@ impl fmt::Display for MemoryKind {
         f.pad(match self {
             Self::Device => "device",
             Self::Pinned => "pinned",
+            Self::Unified => "unified",
         })
     }
 }
@@ -32,7 +35,7 @@ impl fmt::Display for MemoryKind {
 ///
 /// A region is as large as was asked, starts at a multiple of [`ALIGNMENT`], overlaps no other
 /// live region, and stays valid until its owner is dropped, even if the device is closed first.
-/// Pinned regions are made with [`Region::on_host`].
+/// Pinned and unified regions are made with [`Region::on_host`], and unified ones are zeroed.
 pub unsafe trait Allocator: MaybeSend + MaybeSync + 'static {
     /// The name that tensors and statistics report.
     fn name(&self) -> &str;
@@ -45,6 +48,18 @@ pub unsafe trait Allocator: MaybeSend + MaybeSync + 'static {
     /// Gets `size` bytes. When there are none, return [`OutOfMemory`](ErrorKind::OutOfMemory):
     /// tensors are then evicted, and the request is made again.
     fn allocate(&self, size: u64) -> Result<Region>;
+
+    /// Whether device memory is requested in large regions and kept. Otherwise each tensor is
+    /// requested and freed by itself, rounded only to 16 bytes.
+    fn wants_pooling(&self) -> bool {
+        true
+    }
+
+    /// Whether a region that is not pooled may be dropped while queued work still uses it. The
+    /// allocator then sees to it that the memory stays valid, and is not reused, until that work ends.
+    fn tolerates_early_free(&self) -> bool {
+        false
+    }
 
     /// The smallest page that [`reserve`](Self::reserve) can map, if it can map any.
     fn page_size(&self) -> Option<u64> {

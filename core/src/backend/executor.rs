@@ -2,12 +2,16 @@ use std::any::Any;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use super::Span;
+use super::{Advice, Argument, KernelSource, Program, Span};
 use crate::error::{Error, ErrorKind, Result};
 use crate::portable::{MaybeSend, MaybeSync};
 
 /// Copies between host and device have offsets and lengths that are multiples of this.
 pub const COPY_ALIGNMENT: u64 = 4;
+
+fn unsupported(what: &str) -> Error {
+    Error::new(ErrorKind::Unsupported, format!("this device {what}"))
+}
 
 /// How one device differs from others. A backend starts from `default()` and sets what it has.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,6 +21,10 @@ pub struct Capabilities {
     pub separate_streams: bool,
     /// Checksums are computed on the device. Without this the bytes are downloaded for it.
     pub checksum: bool,
+    /// Device memory has addresses that kernels can follow, so they can take whole tuples.
+    pub addresses: bool,
+    /// There is unified memory. A backend need not set this: it follows from its allocators.
+    pub unified_memory: bool,
     /// Host memory can be pinned. A backend need not set this: it follows from its allocators.
     pub pinned_memory: bool,
     /// Device memory is the host's memory.
@@ -30,6 +38,8 @@ impl Default for Capabilities {
         Self {
             separate_streams: false,
             checksum: false,
+            addresses: false,
+            unified_memory: false,
             pinned_memory: false,
             shares_host_memory: false,
             max_allocation: u64::MAX,
@@ -66,6 +76,19 @@ pub trait Executor: Any + MaybeSend + MaybeSync {
 
     /// Makes a stream. Without [`Capabilities::separate_streams`] this is called once.
     fn create_stream(&self) -> Result<Box<dyn Stream>>;
+
+    /// Compiles a source that names this platform. Return the compiler's message as a
+    /// [`Compile`](ErrorKind::Compile) error.
+    fn compile(&self, source: &dyn KernelSource) -> Result<Arc<dyn Program>> {
+        let _ = source;
+        Err(unsupported("runs no kernels"))
+    }
+
+    /// Whether [`Stream::copy_from_peer`] can read the memory of another open device.
+    fn reaches(&self, peer: &dyn Executor) -> bool {
+        let _ = peer;
+        false
+    }
 }
 
 /// A queue of device operations that run in order.
@@ -82,7 +105,8 @@ pub trait Executor: Any + MaybeSend + MaybeSync {
 /// # Safety
 ///
 /// An implementation touches no byte outside the spans it is given, unless a method says so. It
-/// touches none after the event that follows the operation is done, even if that is an error.
+/// touches none after the event that follows the operation is done, even if that is an error. A
+/// call that returns an error has changed no tensor.
 pub unsafe trait Stream: MaybeSend + 'static {
     /// Copies from the host. Both spans are aligned to [`COPY_ALIGNMENT`].
     ///
@@ -113,7 +137,7 @@ pub unsafe trait Stream: MaybeSend + 'static {
     unsafe fn zero(&mut self, dst: &Span) -> Result<()>;
 
     /// Writes the CRC-32C of `src`, little-endian, to the 4 host bytes of `dst`. `src` starts at a
-    /// multiple of [`ALIGNMENT`](super::ALIGNMENT), and may be read up to the next one.
+    /// multiple of 16, and may be read up to the next one.
     ///
     /// Only called with [`Capabilities::checksum`].
     ///
@@ -122,7 +146,43 @@ pub unsafe trait Stream: MaybeSend + 'static {
     /// See the trait.
     unsafe fn checksum(&mut self, src: &Span, dst: &Span) -> Result<()> {
         let _ = (src, dst);
-        Err(Error::new(ErrorKind::Unsupported, "this device computes no checksums"))
+        Err(unsupported("computes no checksums"))
+    }
+
+    /// Runs `grid` workgroups of a kernel, none of the three counts being 0.
+    ///
+    /// # Safety
+    ///
+    /// See the trait. Also, this device compiled `program`, which has checked the launch.
+    unsafe fn launch(
+        &mut self,
+        program: &Arc<dyn Program>,
+        grid: [u32; 3],
+        arguments: &[Argument],
+    ) -> Result<()> {
+        let _ = (program, grid, arguments);
+        Err(unsupported("runs no kernels"))
+    }
+
+    /// Copies from a device that this one [reaches](Executor::reaches). Both spans are aligned to
+    /// [`COPY_ALIGNMENT`].
+    ///
+    /// # Safety
+    ///
+    /// See the trait, except that `src` is `peer`'s memory, and already holds its bytes.
+    unsafe fn copy_from_peer(&mut self, peer: &dyn Executor, src: &Span, dst: &Span) -> Result<()> {
+        let _ = (peer, src, dst);
+        Err(unsupported("reaches no other"))
+    }
+
+    /// Passes on advice about unified memory. Ignoring it is correct.
+    ///
+    /// # Safety
+    ///
+    /// See the trait. Also, `span` comes from this device's unified allocator.
+    unsafe fn advise(&mut self, span: &Span, advice: Advice) -> Result<()> {
+        let _ = (span, advice);
+        Ok(())
     }
 
     /// Holds later operations back until `event`, from another stream of this device, is done.

@@ -4,18 +4,22 @@
 //! [`Stream`], [`Event`]) and hands out large pieces of memory ([`Allocator`]). Checking arguments,
 //! pooling, ordering, staging and swapping happen above it, once for all backends.
 
+mod adapter;
 mod allocator;
 mod executor;
 mod host_memory;
 mod platform;
+mod program;
 mod region;
 mod signal;
 
+pub use adapter::{AllocatorAdapter, ApplicationAllocator};
 pub use allocator::{ALIGNMENT, AddressSpace, Allocator, MemoryKind};
 pub use executor::{COPY_ALIGNMENT, Capabilities, Event, Executor, MemoryInfo, Stream};
 pub(crate) use host_memory::advise_huge_pages;
 pub use host_memory::{HostAllocator, host_memory};
 pub use platform::{DeviceId, DeviceInfo, DeviceKind, Platform, PlatformId};
+pub use program::{Advice, Argument, KernelSource, Program, Side, TensorArgument, TupleArgument};
 pub use region::{Region, Span};
 pub use signal::Signal;
 

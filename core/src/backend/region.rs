@@ -1,5 +1,6 @@
 use std::any::Any;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -14,6 +15,21 @@ struct Memory {
     size: u64,
     on_host: bool,
     owner: Box<dyn Opaque>,
+}
+
+trait Delete: FnOnce() + MaybeSend + MaybeSync {}
+impl<F: FnOnce() + MaybeSend + MaybeSync> Delete for F {}
+
+struct Deleter {
+    run: Option<Box<dyn Delete>>,
+    inner: Region,
+}
+
+impl Drop for Deleter {
+    fn drop(&mut self) {
+        // A panic is the user's, and the panic hook has reported it.
+        drop(self.run.take().map(|run| catch_unwind(AssertUnwindSafe(run))));
+    }
 }
 
 impl Region {
@@ -38,6 +54,14 @@ impl Region {
         Self(Arc::new(Memory { address, size, on_host: true, owner: Box::new(owner) }))
     }
 
+    /// The same memory, with a function to run once, when the last handle to the result is dropped.
+    #[must_use]
+    pub fn with_deleter(self, deleter: impl FnOnce() + MaybeSend + MaybeSync + 'static) -> Self {
+        let Memory { address, size, on_host, .. } = *self.0;
+        let owner = Box::new(Deleter { run: Some(Box::new(deleter)), inner: self });
+        Self(Arc::new(Memory { address, size, on_host, owner }))
+    }
+
     /// The size in bytes.
     pub fn size(&self) -> u64 {
         self.0.size
@@ -45,7 +69,8 @@ impl Region {
 
     /// The owner, if it is a `T`.
     pub fn owner<T: Any>(&self) -> Option<&T> {
-        (&*self.0.owner as &dyn Any).downcast_ref()
+        let owner: &dyn Any = &*self.0.owner;
+        owner.downcast_ref().or_else(|| owner.downcast_ref::<Deleter>()?.inner.owner())
     }
 
     /// The whole region as a span.

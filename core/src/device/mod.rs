@@ -2,18 +2,26 @@
 
 mod open;
 mod options;
+mod stream;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::future::Future;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
 
 pub use open::{Survey, Unavailable};
 pub use options::{Budget, Options, Selector};
+pub use stream::ComputeStream;
 
-use crate::backend::{Allocator, Capabilities, DeviceId, DeviceInfo, Executor, MemoryInfo};
-use crate::error::Result;
+use crate::backend::{
+    Allocator, Capabilities, DeviceId, DeviceInfo, Executor, MemoryInfo, Program,
+};
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Stats;
-use crate::order::{Completion, TasksOwner};
+use crate::order::{Completion, StreamId, TasksOwner};
 use crate::portable::MaybeSend;
 use crate::swap::Swap;
 
@@ -24,11 +32,18 @@ use crate::swap::Swap;
 #[derive(Clone)]
 pub struct Device(Arc<Open>);
 
+/// The kernels that a device has compiled, or is compiling.
+pub(crate) type Programs = Mutex<HashMap<usize, Arc<OnceLock<Result<Arc<dyn Program>>>>>>;
+
 struct Open {
     // First, so that background tasks have ended, and this thread is the one that closes the rest.
     tasks: TasksOwner,
     swap: Arc<Swap>,
     allocator: Arc<dyn Allocator>,
+    unified: Option<Arc<dyn Allocator>>,
+    programs: Arc<Programs>,
+    compilations: AtomicU64,
+    spare_streams: Mutex<Vec<StreamId>>,
     executor: Arc<dyn Executor>,
     info: DeviceInfo,
     budget: Option<u64>,
@@ -58,7 +73,8 @@ impl Device {
 
     /// Its memory and traffic as this library counts them.
     pub fn stats(&self) -> Stats {
-        Stats { budget: self.0.budget, ..self.0.swap.stats() }
+        let compilations = self.0.compilations.load(Ordering::Relaxed);
+        Stats { budget: self.0.budget, compilations, ..self.0.swap.stats() }
     }
 
     /// Its memory as the driver counts it, where the driver tells.
@@ -73,6 +89,37 @@ impl Device {
             device.swap().trim().await;
             Ok(())
         })
+    }
+
+    /// The backend's side of the device, for code that works with that backend.
+    pub fn executor(&self) -> &Arc<dyn Executor> {
+        &self.0.executor
+    }
+
+    pub(crate) fn unified_allocator(&self) -> Result<&dyn Allocator> {
+        let lacking =
+            || Error::new(ErrorKind::Unsupported, format!("{} has no unified memory", self.id()));
+        self.0.unified.as_deref().ok_or_else(lacking)
+    }
+
+    pub(crate) fn programs(&self) -> &Arc<Programs> {
+        &self.0.programs
+    }
+
+    pub(crate) fn count_compilation(&self) {
+        self.0.compilations.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Checks that `what` belongs to this device, when it belongs to `owner`.
+    pub(crate) fn check_is(&self, owner: &Self, what: impl fmt::Display) -> Result<()> {
+        if self == owner {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "{what} belongs to another open device ({}) than this one ({})",
+            owner.id(),
+            self.id()
+        )))
     }
 
     pub(crate) fn swap(&self) -> &Arc<Swap> {

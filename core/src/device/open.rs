@@ -141,17 +141,21 @@ impl Registry {
         let id = info.id().platform();
         let manager = self.transfer_manager(id)?;
         let executor = Platform::open(&**self.platform(id)?, info.id().ordinal()).await?;
-        let allocator = self.allocator(id, MemoryKind::Device, &executor)?;
-        let pinned = match self.allocator(id, MemoryKind::Pinned, &executor) {
+        let allocator = self.allocator(info.id(), MemoryKind::Device, &executor)?;
+        let optional = |kind| match self.allocator(info.id(), kind, &executor) {
             Err(error)
                 if matches!(error.kind(), ErrorKind::NotRegistered | ErrorKind::Unsupported) =>
             {
-                None
+                Ok(None)
             }
-            made => Some(made?),
+            made => made.map(Some),
         };
-        let capabilities =
-            Capabilities { pinned_memory: pinned.is_some(), ..executor.capabilities() };
+        let (pinned, unified) = (optional(MemoryKind::Pinned)?, optional(MemoryKind::Unified)?);
+        let capabilities = Capabilities {
+            pinned_memory: pinned.is_some(),
+            unified_memory: unified.is_some(),
+            ..executor.capabilities()
+        };
         let streams = Arc::new(Streams::new(&*executor)?);
 
         let memory = executor.memory();
@@ -167,6 +171,7 @@ impl Registry {
             allocator.clone(),
             budget.unwrap_or(u64::MAX),
             capabilities.max_allocation,
+            !options.no_pooling,
         );
         let tasks = TasksOwner::new();
         let swap = Arc::new(Swap::new(link, pool, tasks.0.clone(), capabilities));
@@ -175,6 +180,10 @@ impl Registry {
             tasks,
             swap,
             allocator,
+            unified,
+            programs: Arc::default(),
+            compilations: 0.into(),
+            spare_streams: Vec::new().into(),
             executor,
             info: info.clone(),
             budget,

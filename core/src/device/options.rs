@@ -12,6 +12,7 @@ use crate::units::ByteSize;
 pub struct Options {
     pub(super) device: Selector,
     pub(super) budget: Option<Budget>,
+    pub(super) no_pooling: bool,
     pub(super) link: LinkOptions,
 }
 
@@ -60,6 +61,13 @@ impl Options {
     /// slower. The default is half of the host's available memory.
     pub fn pinned_budget(mut self, bytes: u64) -> Self {
         self.link.pinned_budget = Some(bytes);
+        self
+    }
+
+    /// With `false`, each tensor is a driver allocation of its own, rounded to 16 bytes. That is
+    /// slow, and lets a memory checker see where tensors end.
+    pub fn pooling(mut self, pooling: bool) -> Self {
+        self.no_pooling = !pooling;
         self
     }
 

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{AnyBacking, Backing, Block, MappedPool, NoRoom, RegionPool};
-use crate::backend::Allocator;
+use super::{AnyBacking, Backing, Block, MappedPool, NoRoom, RegionPool, Unpooled};
+use crate::backend::{ALIGNMENT, Allocator};
 use crate::error::Error;
 use crate::order::{Fence, Fences, StreamId, Streams};
 use crate::units::MIB;
@@ -27,26 +27,76 @@ pub(crate) struct DevicePool {
     /// Freed blocks that queued work still uses. Merged with their neighbours, they would make an
     /// upload into idle memory wait for an unrelated kernel.
     cooling: VecDeque<(Block, Fences)>,
+    rounding: u64,
+    pub budget: u64,
+    /// The part of the budget that memory outside the pool takes.
+    pub charged: u64,
     pub live: u64,
     pub peak_reserved: u64,
 }
 
 impl DevicePool {
-    pub fn new(allocator: Arc<dyn Allocator>, budget: u64, max_allocation: u64) -> Self {
-        let largest_shared = LARGEST_SHARED_REGION.min(max_allocation);
-        let backing = match MappedPool::new(&*allocator, budget) {
-            Some(mapped) => mapped.into(),
-            None => RegionPool::new(allocator, budget, largest_shared).into(),
+    pub fn new(
+        allocator: Arc<dyn Allocator>,
+        budget: u64,
+        max_allocation: u64,
+        pooling: bool,
+    ) -> Self {
+        let (backing, rounding) = if !(pooling && allocator.wants_pooling()) {
+            (Unpooled::new(allocator).into(), Unpooled::ROUNDING)
+        } else if let Some(mapped) = MappedPool::new(&*allocator, budget) {
+            (mapped.into(), ALIGNMENT)
+        } else {
+            (
+                RegionPool::new(allocator, budget, LARGEST_SHARED_REGION.min(max_allocation))
+                    .into(),
+                ALIGNMENT,
+            )
         };
-        Self { backing, cooling: VecDeque::new(), live: 0, peak_reserved: 0 }
+        Self {
+            backing,
+            cooling: VecDeque::new(),
+            rounding,
+            budget,
+            charged: 0,
+            live: 0,
+            peak_reserved: 0,
+        }
+    }
+
+    /// What a tensor of `size` bytes takes.
+    pub fn rounded(&self, size: u64) -> u64 {
+        size.next_multiple_of(self.rounding)
     }
 
     pub fn reserved(&self) -> u64 {
         self.backing.reserved()
     }
 
+    /// The most that the pool can ever reserve.
+    pub fn full_capacity(&self) -> u64 {
+        self.whole_units(self.budget)
+    }
+
+    /// The most that it can reserve beside what is charged.
     pub fn capacity(&self) -> u64 {
-        self.backing.capacity()
+        self.whole_units(self.budget - self.charged)
+    }
+
+    fn whole_units(&self, bytes: u64) -> u64 {
+        if bytes == u64::MAX { bytes } else { bytes - bytes % self.backing.unit() }
+    }
+
+    /// Sets a part of the budget aside, if the pool has not taken it.
+    pub fn try_charge(&mut self, bytes: u64) -> bool {
+        let fits = bytes <= self.budget - self.charged - self.reserved();
+        self.charged += if fits { bytes } else { 0 };
+        self.note_peak();
+        fits
+    }
+
+    fn note_peak(&mut self) {
+        self.peak_reserved = self.peak_reserved.max(self.reserved() + self.charged);
     }
 
     /// Finds `size` bytes, already rounded, that `stream` will write first.
@@ -57,7 +107,7 @@ impl DevicePool {
         }
         let cached = self.reuse(size, stream).or_else(|| self.backing.take(size));
         let found = cached.map_or_else(|| self.allocate_slowly(size, streams), Ok);
-        self.peak_reserved = self.peak_reserved.max(self.reserved());
+        self.note_peak();
         match found {
             Ok((block, mut uses)) => {
                 uses.retain(|fence| !streams.reached(fence));
@@ -101,7 +151,7 @@ impl DevicePool {
         if let Some(found) = self.backing.take(size) {
             return Ok(found);
         }
-        self.backing.grow(size, &|uses| streams.first_pending(uses))?;
+        self.backing.grow(size, self.capacity(), &|uses| streams.first_pending(uses))?;
         self.backing.take(size).ok_or(NoRoom::Full)
     }
 
@@ -111,8 +161,14 @@ impl DevicePool {
 
     pub fn free(&mut self, block: Block, mut uses: Fences, streams: &Streams) {
         self.live -= block.span.size();
+        if matches!(self.backing, AnyBacking::Unpooled(_)) {
+            // Nothing else would notice soon that the memory can go back.
+            self.backing.trim(&|uses| streams.first_pending(uses));
+            uses.retain(|fence| !streams.query(fence));
+        }
         uses.retain(|fence| !streams.reached(fence));
-        if uses.is_empty() || streams.is_single() {
+        if uses.is_empty() || streams.is_single() || matches!(self.backing, AnyBacking::Unpooled(_))
+        {
             self.backing.give(block, uses);
         } else {
             self.cooling.push_back((block, uses));

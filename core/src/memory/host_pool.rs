@@ -36,6 +36,7 @@ impl Pinning {
 pub(crate) struct HostPool {
     pub pinning: Arc<Pinning>,
     pinned: Option<Mutex<RegionPool>>,
+    pinned_budget: u64,
     ordinary: Mutex<RegionPool>,
     live: AtomicU64,
 }
@@ -48,6 +49,7 @@ impl HostPool {
         Arc::new(Self {
             pinned: pinning.allocator.clone().map(|allocator| pool(allocator, pinned_budget)),
             ordinary: pool(Arc::new(Pinning::ORDINARY), u64::MAX),
+            pinned_budget,
             pinning,
             live: AtomicU64::new(0),
         })
@@ -55,10 +57,10 @@ impl HostPool {
 
     /// A block whose contents are initialised, but left over from earlier uses.
     pub fn allocate(self: &Arc<Self>, size: u64) -> Result<Arc<HostBlock>> {
-        let take = |pool: &Mutex<RegionPool>| {
+        let take = |pool: &Mutex<RegionPool>, limit| {
             let (mut pool, size) = (pool.lock(), rounded(size.max(1)));
             let found = pool.take(size).map(Ok).unwrap_or_else(|| {
-                pool.grow(size, &|_| None)?;
+                pool.grow(size, limit, &|_| None)?;
                 pool.take(size).ok_or(NoRoom::Full)
             });
             found.map(|(block, _)| block).map_err(|no_room| match no_room {
@@ -66,12 +68,16 @@ impl HostPool {
                 NoRoom::Full | NoRoom::Until(_) => None,
             })
         };
-        let (block, pinned) = match self.pinned.as_ref().map_or(Err(None), take) {
+        let (block, pinned) = match self
+            .pinned
+            .as_ref()
+            .map_or(Err(None), |pool| take(pool, self.pinned_budget))
+        {
             Ok(block) => (block, true),
             Err(cause) => {
                 self.pinning.fell_back(size, cause);
                 let full = || Error::new(ErrorKind::OutOfMemory, "the host's memory is full");
-                (take(&self.ordinary).map_err(|error| error.unwrap_or_else(full))?, false)
+                (take(&self.ordinary, u64::MAX).map_err(|error| error.unwrap_or_else(full))?, false)
             }
         };
         self.live.fetch_add(block.span.size(), Ordering::Relaxed);

@@ -22,7 +22,6 @@ pub(super) struct MappedPool {
     space: Box<dyn AddressSpace>,
     region: Region,
     page: u64,
-    capacity: u64,
     reserved: u64,
     list: FreeList,
     /// The unmapped ranges by offset. To the list they are taken nodes.
@@ -46,8 +45,7 @@ impl MappedPool {
         let space = space.inspect_err(|error| log::warn!("the pool will not map: {error}")).ok()?;
         let mut list = FreeList::default();
         let holes = BTreeMap::from([(0, list.add_region(0, addresses))]);
-        let capacity = budget.min(addresses) / page * page;
-        Some(Self { region: space.region(), space, page, capacity, reserved: 0, list, holes })
+        Some(Self { region: space.region(), space, page, reserved: 0, list, holes })
     }
 
     /// The plan that maps the least, of those that can stay within `limit` by moving free pages.
@@ -55,7 +53,7 @@ impl MappedPool {
         let movable: u64 = self.releasable([None; 2]).map(|id| self.whole_pages(id)).sum();
         let affordable = |plan: &Plan| {
             let kept: u64 = plan.joins.iter().flatten().map(|&id| self.whole_pages(id)).sum();
-            self.reserved + plan.bytes <= limit + movable - kept
+            self.reserved + plan.bytes <= limit.saturating_add(movable - kept)
         };
         let free = |id: Option<NodeId>| id.filter(|&id| self.list[id].free);
         let size_of = |id: Option<NodeId>| id.map_or(0, |id| self.list[id].size);
@@ -167,12 +165,12 @@ impl Backing for MappedPool {
         self.list.give(block.node, uses);
     }
 
-    fn grow(&mut self, size: u64, pending: Pending<'_>) -> Result<(), NoRoom> {
+    fn grow(&mut self, size: u64, mut limit: u64, pending: Pending<'_>) -> Result<(), NoRoom> {
         if self.list.promote_fit(size).is_some() {
             return Ok(());
         }
         // The driver's refusal shows how much it really has, and free pages are moved within that.
-        let (mut limit, mut refusal) = (self.capacity, None);
+        let mut refusal = None;
         while self.list.find(size).is_none() {
             let Some(plan) = self.plan(size, limit) else {
                 return Err(refusal.map_or(NoRoom::Full, NoRoom::Refused));
@@ -200,7 +198,7 @@ impl Backing for MappedPool {
         self.reserved
     }
 
-    fn capacity(&self) -> u64 {
-        self.capacity
+    fn unit(&self) -> u64 {
+        self.page
     }
 }

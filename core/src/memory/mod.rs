@@ -2,6 +2,7 @@
 
 mod bins;
 mod device_pool;
+mod direct;
 mod free_list;
 mod host_pool;
 mod mapped;
@@ -13,6 +14,7 @@ mod tests;
 use enum_dispatch::enum_dispatch;
 
 pub(crate) use device_pool::{Allocation, DevicePool};
+use direct::Unpooled;
 pub(crate) use free_list::{FreeList, NodeId};
 pub(crate) use host_pool::{HostBlock, HostPool, Pinning};
 use mapped::MappedPool;
@@ -49,7 +51,7 @@ pub(crate) enum NoRoom {
 /// Finds a fence that the device has not reached.
 type Pending<'a> = &'a dyn Fn(&Fences) -> Option<Fence>;
 
-/// A kind of pool. Sizes are multiples of [`ALIGNMENT`], and never zero.
+/// A kind of pool. Sizes are rounded, and never zero.
 #[enum_dispatch]
 trait Backing {
     /// Takes a block from free memory in constant time, with the fences of its earlier uses.
@@ -58,8 +60,8 @@ trait Backing {
     /// Frees a block in constant time.
     fn give(&mut self, block: Block, uses: Fences);
 
-    /// Gets memory from the driver, so that `take(size)` succeeds.
-    fn grow(&mut self, size: u64, pending: Pending<'_>) -> Result<(), NoRoom>;
+    /// Gets memory from the driver, so that `take(size)` succeeds with at most `limit` bytes reserved.
+    fn grow(&mut self, size: u64, limit: u64, pending: Pending<'_>) -> Result<(), NoRoom>;
 
     /// Returns all the free memory that it can to the driver, and names what holds up the rest.
     fn trim(&mut self, pending: Pending<'_>) -> Option<Fence>;
@@ -67,8 +69,8 @@ trait Backing {
     /// Bytes taken from the driver.
     fn reserved(&self) -> u64;
 
-    /// The most that can be reserved.
-    fn capacity(&self) -> u64;
+    /// What is reserved is a multiple of this.
+    fn unit(&self) -> u64;
 }
 
 #[enum_dispatch(Backing)]
@@ -76,4 +78,5 @@ trait Backing {
 enum AnyBacking {
     RegionPool,
     MappedPool,
+    Unpooled,
 }

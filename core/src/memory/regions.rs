@@ -21,7 +21,6 @@ const SLACK: u64 = 8;
 pub(super) struct RegionPool {
     allocator: Arc<dyn Allocator>,
     granularity: u64,
-    capacity: u64,
     largest_shared: u64,
     regions: Slab<Region>,
     /// The shared regions, then the dedicated ones.
@@ -38,7 +37,6 @@ impl RegionPool {
         Self {
             allocator,
             granularity,
-            capacity: if budget == u64::MAX { budget } else { budget - budget % granularity },
             largest_shared: power_of_two_below(largest_shared.min(budget / MIN_REGIONS))
                 .max(granularity),
             regions: Slab::new(),
@@ -58,8 +56,8 @@ impl RegionPool {
         region_size <= (size + size / SLACK).next_multiple_of(self.granularity)
     }
 
-    fn room(&self) -> u64 {
-        let room = self.capacity - self.reserved;
+    fn room(&self, limit: u64) -> u64 {
+        let room = limit.saturating_sub(self.reserved);
         room - room % self.granularity
     }
 
@@ -124,7 +122,7 @@ impl Backing for RegionPool {
         self.lists[usize::from(block.dedicated)].give(block.node, uses);
     }
 
-    fn grow(&mut self, size: u64, pending: Pending<'_>) -> Result<(), NoRoom> {
+    fn grow(&mut self, size: u64, limit: u64, pending: Pending<'_>) -> Result<(), NoRoom> {
         let dedicated = self.is_dedicated(size);
         let list = &mut self.lists[usize::from(dedicated)];
         if let Some(fit) = list.promote_fit(size).map(|id| list[id].size)
@@ -133,9 +131,9 @@ impl Backing for RegionPool {
             return Ok(());
         }
         let least = size.next_multiple_of(self.granularity);
-        if least > self.room() {
+        if least > self.room(limit) {
             let idle: u64 = self.idle_regions().map(|(kind, id)| self.lists[kind][id].size).sum();
-            if least - self.room() > idle {
+            if least - self.room(limit) > idle {
                 return Err(NoRoom::Full);
             }
         }
@@ -147,12 +145,12 @@ impl Backing for RegionPool {
         };
         // Sizes that never recur would otherwise pile up, as far as the budget lets them.
         let hoard_limit = self.peak_taken.max(self.taken + size).saturating_mul(2);
-        let target = self.capacity.min(hoard_limit).saturating_sub(wanted);
+        let target = limit.min(hoard_limit).saturating_sub(wanted);
         let held_up = self.shrink_to(target, pending);
-        if least > self.room() {
+        if least > self.room(limit) {
             return Err(held_up.map_or(NoRoom::Full, NoRoom::Until));
         }
-        match self.add_region(wanted.min(self.room()), dedicated) {
+        match self.add_region(wanted.min(self.room(limit)), dedicated) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 let held_up = self.shrink_to(0, pending);
                 let retried = self.add_region(least, dedicated);
@@ -171,7 +169,7 @@ impl Backing for RegionPool {
         self.reserved
     }
 
-    fn capacity(&self) -> u64 {
-        self.capacity
+    fn unit(&self) -> u64 {
+        self.granularity
     }
 }

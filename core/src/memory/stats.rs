@@ -5,13 +5,15 @@ pub struct Stats {
     /// The most that `reserved` can be. `None` where the device's memory is unknown and no budget
     /// was set.
     pub budget: Option<u64>,
-    /// The logical size of the tensors that are on the device.
+    /// The logical size of the pooled tensors that are on the device.
     pub requested: u64,
     /// The same, rounded as the pool rounds it.
     pub live: u64,
     /// The part of `live` that leases hold still.
     pub leased: u64,
-    /// Device memory taken from the driver: live, cached, or waiting to be freed.
+    /// Unified memory.
+    pub unified: u64,
+    /// Device memory taken from the driver: live, cached, waiting to be freed, or unified.
     pub reserved: u64,
     /// The most that `reserved` has been.
     pub peak_reserved: u64,
@@ -31,4 +33,6 @@ pub struct Stats {
     pub bytes_to_host: u64,
     /// How often a tensor left the device to make room for another.
     pub evictions: u64,
+    /// How often a kernel was compiled.
+    pub compilations: u64,
 }

@@ -108,7 +108,7 @@ fn allocate(pool: &mut AnyBacking, size: u64) -> Option<Block> {
     if let Some((block, _)) = pool.take(size) {
         return Some(block);
     }
-    pool.grow(size, &|_| None).ok()?;
+    pool.grow(size, BUDGET, &|_| None).ok()?;
     Some(pool.take(size).expect("a pool that grew has the block").0)
 }
 

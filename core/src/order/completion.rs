@@ -10,7 +10,7 @@ use crate::portable::{BoxFuture, MaybeSend};
 /// An operation that may have to wait. Await it on any executor, block on it with
 /// [`wait`](Self::wait), or hand it a callback with [`on_done`](Self::on_done).
 ///
-/// Swaps start at once, and finish even if their completion is dropped. Everything else starts
+/// Swaps and copies between devices start at once, and finish even if their completion is dropped. Everything else starts
 /// when it is first polled, and stops when it is dropped. Dropping or forgetting a completion is
 /// always sound: memory that it borrows for `'a` is only touched during a poll.
 #[must_use = "await it, or call `wait` or `on_done`"]
@@ -31,6 +31,23 @@ impl<'a, T> Completion<'a, T> {
         future: impl Future<Output = Result<T>> + MaybeSend + 'a,
     ) -> Self {
         Self { future: Some(Box::pin(future)), tasks: tasks.clone() }
+    }
+
+    /// Names the operation. The label stands in front of its error, and in the log at debug level.
+    pub fn label(self, label: impl Into<String>) -> Self
+    where
+        T: MaybeSend + 'a,
+    {
+        let label = label.into();
+        Self::on(&self.tasks.clone(), async move {
+            log::debug!("{label}: waiting");
+            let outcome = self.await.map_err(|error| error.context(&label));
+            match &outcome {
+                Ok(_) => log::debug!("{label}: done"),
+                Err(error) => log::debug!("{error}"),
+            }
+            outcome
+        })
     }
 
     /// Blocks this thread until the result is there. A browser cannot block, so it lacks this.

@@ -46,23 +46,35 @@ impl Fences {
 
 /// One queued operation, and how it went.
 #[derive(Clone, Debug)]
-pub(crate) struct Work(Arc<(Fence, OnceLock<Error>)>);
+pub(crate) struct Work(Arc<Record>);
+
+#[derive(Debug)]
+struct Record {
+    fence: Fence,
+    failure: OnceLock<Error>,
+    was_refused: bool,
+}
 
 impl Work {
-    pub fn new(fence: Fence) -> Self {
-        Self(Arc::new((fence, OnceLock::new())))
+    pub(super) fn new(fence: Fence, was_refused: bool) -> Self {
+        Self(Arc::new(Record { fence, failure: OnceLock::new(), was_refused }))
+    }
+
+    /// Whether it failed before it was queued, and so changed nothing.
+    pub fn was_refused(&self) -> bool {
+        self.0.was_refused
     }
 
     pub fn fence(&self) -> Fence {
-        self.0.0
+        self.0.fence
     }
 
     /// The failure known so far. `Ok` is final only once the fence is reached.
     pub fn check(&self) -> Result<()> {
-        self.0.1.get().cloned().map_or(Ok(()), Err)
+        self.0.failure.get().cloned().map_or(Ok(()), Err)
     }
 
     pub(super) fn fail(&self, error: Error) {
-        self.0.1.get_or_init(|| error);
+        self.0.failure.get_or_init(|| error);
     }
 }

@@ -38,6 +38,8 @@ impl Progress {
 #[derive(Default)]
 pub(super) struct Timeline {
     pub submitted: u64,
+    /// The first failure of queued work since the last sync.
+    pub unreported: Option<Error>,
     pub queued: VecDeque<Queued>,
 }
 
@@ -80,6 +82,7 @@ impl Log {
             let Some(done) = self.timelines[stream].queued.pop_front() else { return };
             let outcome = outcome.map_err(|error| in_direction(error, done.direction));
             if let Err(error) = done.inputs.iter().try_for_each(Work::check).and(outcome) {
+                self.timelines[stream].unreported.get_or_insert_with(|| error.clone());
                 self.fail(&done.work, error);
             }
             self.spent.extend(done.keep);

@@ -13,4 +13,4 @@ pub use completion::Completion;
 pub(crate) use fence::{Fence, Fences, StreamId, Work};
 pub(crate) use lock::HotLock;
 pub(crate) use streams::{Operation, Streams};
-pub(crate) use tasks::{Tasks, TasksOwner};
+pub(crate) use tasks::{Task, Tasks, TasksOwner};

@@ -78,7 +78,7 @@ impl Streams {
         Ok(streams)
     }
 
-    fn add(&self, executor: &dyn Executor) -> Result<StreamId> {
+    pub fn add(&self, executor: &dyn Executor) -> Result<StreamId> {
         let stream = HotLock::new(executor.create_stream()?);
         let mut log = self.timelines.log.lock();
         let id = StreamId(log.timelines.len());
@@ -101,8 +101,7 @@ impl Streams {
         self.upload == self.compute
     }
 
-    /// Queues an operation behind what it depends on. A failure is in the work, whose fence still
-    /// covers whatever part did get queued.
+    /// Queues an operation behind what it depends on. A failure is in the work.
     pub fn submit(
         &self,
         id: StreamId,
@@ -115,7 +114,7 @@ impl Streams {
         let refusal = log.lost.clone().map_or(Ok(()), Err);
         if let Err(error) = refusal.and_then(|()| operation.inputs.iter().try_for_each(Work::check))
         {
-            let work = Work::new(Fence { stream: id, tick: 0 });
+            let work = Work::new(Fence { stream: id, tick: 0 }, true);
             work.fail(error);
             return work;
         }
@@ -129,7 +128,7 @@ impl Streams {
 
         let mut log = self.timelines.log.lock();
         let fence = Fence { stream: id, tick: log.timelines[id.0].submitted + 1 };
-        let work = Work::new(fence);
+        let work = Work::new(fence, queued.is_err());
         let Operation { mut inputs, keep, direction, .. } = operation;
         if let Err(error) = queued {
             log.fail(&work, in_direction(error, direction));
@@ -176,6 +175,17 @@ impl Streams {
     /// Retires all finished work, and drops what it kept alive.
     pub fn retire_all(&self) {
         self.tails().into_iter().for_each(|tail| self.timelines.retire(tail));
+    }
+
+    /// Keeps a failure that no call could return, for the stream's next sync.
+    pub fn report(&self, stream: StreamId, error: &Error) {
+        self.timelines.log.lock().timelines[stream.0]
+            .unreported
+            .get_or_insert_with(|| error.clone());
+    }
+
+    pub fn take_unreported(&self, stream: StreamId) -> Result<()> {
+        self.timelines.log.lock().timelines[stream.0].unreported.take().map_or(Ok(()), Err)
     }
 
     pub fn check_alive(&self) -> Result<()> {

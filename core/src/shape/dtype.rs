@@ -81,6 +81,11 @@ pub trait Element: bytemuck::Pod + Send + Sync {
     const DTYPE: DType;
 }
 
+pub(crate) fn dtype_of<T: Element>() -> DType {
+    const { assert!(size_of::<T>() as u64 * 8 == T::DTYPE.bits(), "Element::DTYPE has another width") };
+    T::DTYPE
+}
+
 macro_rules! elements {
     ($($type:ty => $dtype:ident,)*) => {
         $(impl Element for $type { const DTYPE: DType = DType::$dtype; })*

@@ -21,13 +21,7 @@ impl Layout {
     }
 
     pub fn check_element<T: Element>(&self) -> Result<()> {
-        const {
-            assert!(
-                size_of::<T>() as u64 * 8 == T::DTYPE.bits(),
-                "Element::DTYPE has another width"
-            )
-        };
-        self.check_dtype(T::DTYPE)
+        self.check_dtype(super::dtype_of::<T>())
     }
 
     pub fn check_dtype(&self, dtype: DType) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::table::Resident;
 use super::{Access, Storage};
 use crate::backend::ALIGNMENT;
 use crate::crc::{crc32c, crc32c_combine};
@@ -25,9 +26,10 @@ struct Sum {
 
 impl Storage {
     pub async fn checksum(&self) -> Result<u32> {
+        self.promise_settled().await;
         if self.size == 0 {
             Ok(0)
-        } else if !self.swap.capabilities.checksum {
+        } else if !self.swap.capabilities.checksum || !self.is_in_whole_vectors() {
             self.checksum_on_host().await
         } else if self.can_be_on_device() {
             self.extend(0, self.start_sum().await?).await
@@ -36,11 +38,19 @@ impl Storage {
         }
     }
 
+    /// The kernels read 16 bytes at a time, which only foreign memory may not allow.
+    fn is_in_whole_vectors(&self) -> bool {
+        let table = self.swap.lock();
+        table[self.id].resident.as_ref().map(Resident::span).is_none_or(|span| {
+            span.address().is_multiple_of(16) && span.size() >= self.size.next_multiple_of(16)
+        })
+    }
+
     async fn checksum_in_pieces(&self) -> Result<u32> {
         let piece_size = power_of_two_below(self.swap.largest_resident / PIECES_PER_BUDGET);
         let (mut crc, mut running) = (0, None);
         for range in self.pieces(piece_size.clamp(ALIGNMENT, LARGEST_PIECE)) {
-            let mut piece = Self::blank(&self.swap, range.end - range.start);
+            let piece = Self::blank(&self.swap, range.end - range.start);
             piece.copy_from(0, self, range).await?;
             if let Some(earlier) = running.replace(piece.start_sum().await?) {
                 crc = self.extend(crc, earlier).await?;

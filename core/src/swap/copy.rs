@@ -10,12 +10,17 @@ use crate::transfer::Input;
 
 impl Storage {
     /// Copies `range` of `source` to `offset`. It returns when the copy is queued.
-    pub async fn copy_from(&mut self, offset: u64, source: &Self, range: Range<u64>) -> Result<()> {
+    pub async fn copy_from(&self, offset: u64, source: &Self, range: Range<u64>) -> Result<()> {
         let len = range.end - range.start;
         if len == 0 {
             return Ok(());
         }
-        if Arc::ptr_eq(&self.swap, &source.swap) && source.is_on_device() {
+        source.promise_settled().await;
+        if !Arc::ptr_eq(&self.swap, &source.swap) {
+            if source.host_copy().is_none() {
+                return self.copy_through_host(offset, source, range).await;
+            }
+        } else if source.is_on_device() {
             match self.copy_on_device(offset, source, range.start, len).await {
                 // One after the other they may still fit, unless the source has to stay.
                 Err(error) if matches!(error.kind(), ErrorKind::NeverFits | ErrorKind::FullNow) => {
@@ -30,20 +35,14 @@ impl Storage {
         self.write(offset, len, Input::block(&host).skip(range.start)).await
     }
 
-    async fn copy_on_device(
-        &mut self,
-        offset: u64,
-        source: &Self,
-        start: u64,
-        len: u64,
-    ) -> Result<()> {
+    async fn copy_on_device(&self, offset: u64, source: &Self, start: u64, len: u64) -> Result<()> {
         let stream = self.swap.link.streams.compute;
         let access = if len == self.size { Access::Overwrite } else { Access::Update };
         let mut pins = self.swap.acquire(&[(source, Access::Read), (self, access)], stream).await?;
         let part = |storage, start| pins.block(storage).map(|block| block.part(start, len));
         let Some((src, dst)) = part(source, start).zip(part(self, offset)) else { return Ok(()) };
         let operation = Operation::copy(Direction::DeviceToDevice, None);
-        // SAFETY: both blocks are pinned, and `&mut self` makes them distinct and this the only writer.
+        // SAFETY: both blocks are pinned, and this has the only handle to the one that it writes.
         pins.submit(stream, operation, |stream| unsafe { stream.copy_on_device(&src, &dst) })
             .check()
     }

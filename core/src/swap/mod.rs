@@ -4,22 +4,27 @@
 //! one poll. Only background tasks keep a tensor pinned across a wait. So whatever stands in a
 //! request's way ends without the user, except the user's own leases.
 
+mod across;
 mod checksum;
 mod copy;
+mod fixed;
 mod motion;
 mod pins;
 mod placement;
+mod promise;
 mod storage;
 mod table;
 
 use std::future::poll_fn;
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Poll;
 
 use parking_lot::{Mutex, MutexGuard};
 
-pub(crate) use pins::{Access, Held};
+pub(crate) use pins::{Access, Held, Pins};
+pub(crate) use promise::Promise;
 pub(crate) use storage::Storage;
 use table::Table;
 
@@ -40,21 +45,21 @@ pub(crate) struct Swap {
 
 impl Swap {
     pub fn new(link: Link, pool: DevicePool, tasks: Tasks, capabilities: Capabilities) -> Self {
-        let largest = pool.capacity().min(capabilities.max_allocation);
-        let largest_resident = largest - largest % crate::backend::ALIGNMENT;
+        let largest = pool.full_capacity().min(capabilities.max_allocation);
+        let largest_resident = largest - largest % pool.rounded(1);
         let table = Mutex::new(Table::new(pool, link.streams.clone(), largest_resident));
         Self { link, tasks, capabilities, largest_resident, table }
     }
 
-    fn lock(&self) -> TableGuard<'_> {
-        TableGuard(Some(self.table.lock()))
+    fn lock(self: &Arc<Self>) -> TableGuard<'_> {
+        TableGuard(Some(self.table.lock()), self)
     }
 
-    /// Waits until something was released since the table was at `epoch`.
-    async fn released_since(&self, epoch: u64) {
+    /// Waits until `holds` does, asking again after each release.
+    async fn wait_until(self: &Arc<Self>, holds: impl Fn(&Table) -> bool) {
         poll_fn(|cx| {
             let mut table = self.lock();
-            if table.epoch != epoch {
+            if holds(&table) {
                 return Poll::Ready(());
             }
             if !table.waiters.iter().any(|known| known.will_wake(cx.waker())) {
@@ -66,7 +71,7 @@ impl Swap {
     }
 
     /// Waits for queued work, and returns all free memory to the driver and the system.
-    pub async fn trim(&self) {
+    pub async fn trim(self: &Arc<Self>) {
         let streams = &self.link.streams;
         for tail in streams.tails() {
             streams.wait(tail).await;
@@ -75,7 +80,7 @@ impl Swap {
         self.link.trim();
     }
 
-    pub fn stats(&self) -> Stats {
+    pub fn stats(self: &Arc<Self>) -> Stats {
         let (link, host) = (&self.link, &self.link.host);
         link.streams.retire_all();
         let stats = Stats {
@@ -93,7 +98,8 @@ impl Swap {
             requested: table.totals.requested,
             live: table.pool.live,
             leased: table.totals.leased,
-            reserved: table.pool.reserved(),
+            unified: table.pool.charged,
+            reserved: table.pool.reserved() + table.pool.charged,
             peak_reserved: table.pool.peak_reserved,
             evictions: table.evictions,
             ..stats
@@ -101,8 +107,8 @@ impl Swap {
     }
 }
 
-/// Wakes waiters and frees host memory after unlocking, since both can run foreign code.
-struct TableGuard<'a>(Option<MutexGuard<'a, Table>>);
+/// Wakes waiters and frees memory outside the pool after unlocking, since both can run foreign code.
+struct TableGuard<'a>(Option<MutexGuard<'a, Table>>, &'a Arc<Swap>);
 
 impl Deref for TableGuard<'_> {
     type Target = Table;
@@ -121,8 +127,10 @@ impl DerefMut for TableGuard<'_> {
 impl Drop for TableGuard<'_> {
     fn drop(&mut self) {
         let (woken, garbage) = (std::mem::take(&mut self.woken), std::mem::take(&mut self.garbage));
+        let retired = std::mem::take(&mut self.retired);
         self.0 = None;
         drop(garbage);
+        retired.into_iter().for_each(|(fixed, uses)| self.1.retire(fixed, uses));
         woken.into_iter().for_each(std::task::Waker::wake);
     }
 }

@@ -1,61 +1,105 @@
 //! Moves tensors in and out, so that an operation finds its own on the device.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_lite::future::{poll_once, yield_now};
 use smallvec::{SmallVec, smallvec};
 
 use super::pins::{Access, Fill, Pinned, Pins};
 use super::placement::Obstacle;
-use super::table::{Entry, Motion};
+use super::table::{Entry, EntryId, Motion};
 use super::{Storage, Swap};
 use crate::error::Result;
 use crate::memory::HostBlock;
-use crate::order::{Operation, StreamId};
+use crate::order::{Operation, StreamId, Task};
 use crate::transfer::{DownloadProgress, Input, Link, Target, UploadProgress};
+
+/// How long tensors that a task brought in wait for the request that wanted them, at first. Without
+/// it, two requests could take turns evicting each other's.
+const GRACE: Duration = Duration::from_millis(5);
+
+fn needs(tensors: &[(&Storage, Access)]) -> SmallVec<[(EntryId, Access); 6]> {
+    let with_bytes = tensors.iter().filter(|(storage, _)| storage.size > 0);
+    let mut needs: SmallVec<[_; 6]> =
+        with_bytes.map(|&(storage, access)| (storage.id, access)).collect();
+    needs.sort_unstable();
+    needs.dedup_by_key(|(id, _)| *id);
+    needs
+}
 
 impl Swap {
     /// Gets all of the tensors onto the device and holds them there, for work on `stream`.
-    /// The pins must be dropped before the caller waits for anything.
+    /// Unless the caller is a task, it must drop the pins before it waits for anything.
     pub async fn acquire(
         self: &Arc<Self>,
         tensors: &[(&Storage, Access)],
         stream: StreamId,
     ) -> Result<Pins> {
-        let with_bytes = tensors.iter().filter(|(storage, _)| storage.size > 0);
-        let mut needs: SmallVec<[_; 4]> =
-            with_bytes.map(|&(storage, access)| (storage.id, access)).collect();
-        needs.sort_unstable();
-        needs.dedup_by_key(|(id, _)| *id);
+        // A tensor is promised only while one run has its only handle, so never again after this.
+        self.wait_until(|table| tensors.iter().all(|(storage, _)| !table[storage.id].promised))
+            .await;
+        self.acquire_promised(tensors, stream).await
+    }
+
+    /// The same, for the computation that has promised them.
+    pub async fn acquire_promised(
+        self: &Arc<Self>,
+        tensors: &[(&Storage, Access)],
+        stream: StreamId,
+    ) -> Result<Pins> {
+        let (needs, mut grace) = (needs(tensors), GRACE);
         loop {
             self.link.streams.check_alive()?;
             let mut victims = Vec::new();
             let attempt = self.lock().try_pin(&needs, stream, &mut victims);
-            let save = |victim| self.tasks.spawn(evict(Pins::new(self, smallvec![victim])));
-            let evictions: Vec<_> = victims.into_iter().map(save).collect();
+            let evictions = self.start_evictions(victims);
             match attempt? {
-                Ok(items) => {
-                    if let Some(pins) = self.fill_or_hand_over(Pins::new(self, items)).await? {
-                        return Ok(pins);
-                    }
-                }
-                Err(_) if !evictions.is_empty() => {
-                    for eviction in evictions {
-                        eviction
-                            .await
-                            .map_err(|error| error.context("could not evict a tensor"))?;
-                    }
-                }
-                Err(Obstacle::Pins(epoch)) => self.released_since(epoch).await,
-                Err(Obstacle::Fence(fence)) => self.link.streams.wait(fence).await,
-                Err(Obstacle::Spared) => yield_now().await,
+                Ok(items) => match self.fill_or_hand_over(Pins::new(self, items), grace).await? {
+                    Some(pins) => return Ok(pins),
+                    // If they are gone again by the next attempt, this executor is slow to wake.
+                    None => grace = grace.saturating_mul(2),
+                },
+                Err(obstacle) => self.overcome(obstacle, evictions).await?,
             }
         }
     }
 
+    /// Refuses what `acquire` would refuse at once.
+    pub fn check_acquirable(self: &Arc<Self>, tensors: &[(&Storage, Access)]) -> Result<()> {
+        let (needs, table) = (needs(tensors), self.lock());
+        needs.iter().try_for_each(|&(id, _)| table[id].check())?;
+        table.check_possible(&needs)
+    }
+
+    pub(super) fn start_evictions(self: &Arc<Self>, victims: Vec<Pinned>) -> Vec<Task<Result<()>>> {
+        victims
+            .into_iter()
+            .map(|victim| self.tasks.spawn(evict(Pins::new(self, smallvec![victim]))))
+            .collect()
+    }
+
+    pub(super) async fn overcome(
+        self: &Arc<Self>,
+        obstacle: Obstacle,
+        evictions: Vec<Task<Result<()>>>,
+    ) -> Result<()> {
+        match obstacle {
+            _ if !evictions.is_empty() => {
+                for eviction in evictions {
+                    eviction.await.map_err(|error| error.context("could not evict a tensor"))?;
+                }
+            }
+            Obstacle::Pins(epoch) => self.wait_until(|table| table.epoch != epoch).await,
+            Obstacle::Fence(fence) => self.link.streams.wait(fence).await,
+            Obstacle::Spared => yield_now().await,
+        }
+        Ok(())
+    }
+
     /// Fills the blocks. If that has to wait, a task takes the pins over, since the caller may
     /// never be polled again. The caller then asks anew.
-    async fn fill_or_hand_over(&self, pins: Pins) -> Result<Option<Pins>> {
+    async fn fill_or_hand_over(&self, pins: Pins, grace: Duration) -> Result<Option<Pins>> {
         if pins.items.iter().all(|item| item.fill.is_none()) {
             return Ok(Some(pins));
         }
@@ -63,7 +107,9 @@ impl Swap {
         if let Some(filled) = poll_once(&mut filling).await {
             return filled.map(Some);
         }
-        self.tasks.spawn(async { filling.await.map(Pins::release_with_grace) }).await?;
+        self.tasks
+            .spawn(async move { filling.await.map(|pins| pins.release_with_grace(grace)) })
+            .await?;
         Ok(None)
     }
 }
@@ -99,6 +145,12 @@ async fn fill_from(link: &Link, item: &mut Pinned, host: &Arc<HostBlock>) -> Res
         item.uses.merge(&progress.writes);
         batch?;
         if progress.done == item.size {
+            // An update drops the host copy, so this must be known to have worked.
+            if let Some(written) =
+                progress.written.as_ref().filter(|_| item.access == Access::Update)
+            {
+                link.streams.finish(written).await?;
+            }
             item.record_fill(progress.written);
             return Ok(());
         }
@@ -159,6 +211,7 @@ impl Storage {
             Zero,
         }
         let swap = &self.swap;
+        self.promise_settled().await;
         loop {
             let step = {
                 let mut table = swap.lock();
@@ -175,7 +228,7 @@ impl Storage {
                 }
             };
             match step {
-                Step::Wait(epoch) => swap.released_since(epoch).await,
+                Step::Wait(epoch) => swap.wait_until(|table| table.epoch != epoch).await,
                 Step::Save(item) => {
                     return swap.tasks.spawn(save(Pins::new(swap, smallvec![item]), false)).await;
                 }

@@ -13,10 +13,6 @@ use crate::error::Result;
 use crate::memory::HostBlock;
 use crate::order::{Fences, Operation, StreamId, Work};
 
-/// How long tensors that a background task brought in wait for the request that wanted them.
-/// Without it, two requests could take turns evicting each other's.
-const GRACE: Duration = Duration::from_millis(5);
-
 /// What an operation does with a tensor. A writer must be its only user.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Access {
@@ -47,9 +43,11 @@ enum Outcome {
 
 pub(super) struct Pinned {
     id: EntryId,
-    access: Access,
+    pub access: Access,
     /// The motion that this pin began, and ends.
     motion: Motion,
+    /// Whether the block was allocated for this pin.
+    is_new: bool,
     outcome: Outcome,
     pub fill: Option<Fill>,
     pub size: u64,
@@ -72,6 +70,7 @@ impl Pinned {
         let motion = if fill.is_some() { Motion::Arriving } else { Motion::Still };
         entry.spared_until = None;
         Self {
+            is_new,
             fill: fill.filter(|_| access != Access::Overwrite),
             ..Self::new(id, entry, access, motion)
         }
@@ -91,10 +90,11 @@ impl Pinned {
             id,
             access,
             motion,
+            is_new: false,
             outcome: Outcome::Unchanged,
             fill: None,
             size: entry.size,
-            block: resident.block.span.clone(),
+            block: resident.span().clone(),
             uses: resident.uses.clone(),
             written: resident.written.clone().filter(|_| access != Access::Overwrite),
         }
@@ -118,8 +118,9 @@ impl Pinned {
     }
 
     fn release(self, table: &mut Table, spared_until: Option<Instant>) {
-        let unfilled =
-            self.motion == Motion::Arriving && matches!(self.outcome, Outcome::Unchanged);
+        let unfilled = self.is_new
+            && self.motion == Motion::Arriving
+            && matches!(self.outcome, Outcome::Unchanged);
         let outdated = table.update(self.id, |entry| {
             if self.motion != Motion::Still {
                 entry.motion = Motion::Still;
@@ -192,26 +193,31 @@ impl Pins {
         let work = self.swap.link.streams.submit(stream, operation, queue);
         for item in &mut self.items {
             item.uses.add(work.fence());
-            if item.access != Access::Read {
+            if item.access != Access::Read && !work.was_refused() {
                 item.record_write(Some(work.clone()));
             }
         }
         work
     }
 
-    /// Keeps the tensors in place for as long as the user likes.
-    pub fn into_held(self) -> Held {
-        let ids: SmallVec<_> = self.items.iter().map(|item| item.id).collect();
-        let mut table = self.swap.lock();
-        for &id in &ids {
-            table.update(id, |entry| (entry.leases, entry.swapped_out) = (entry.leases + 1, false));
-        }
-        drop(table);
-        Held { swap: self.swap.clone(), ids }
+    /// Keeps one of the tensors in place for as long as the user likes.
+    pub fn hold(&self, storage: &Storage) -> Held {
+        Held::new(&self.swap, storage.id)
     }
 
-    pub(super) fn release_with_grace(mut self) {
-        self.spared_until = Some(Instant::now() + GRACE);
+    /// Learns of reads that others queued since the tensors were pinned. `false` if someone else
+    /// has pinned one that is to be written.
+    pub fn refresh(&mut self) -> bool {
+        let table = self.swap.lock();
+        self.items.iter_mut().filter(|item| item.access == Access::Update).all(|item| {
+            let entry = &table[item.id];
+            entry.resident.iter().for_each(|resident| item.uses.merge(&resident.uses));
+            entry.pins == 1
+        })
+    }
+
+    pub(super) fn release_with_grace(mut self, grace: Duration) {
+        self.spared_until = Some(Instant::now() + grace);
     }
 }
 
@@ -229,16 +235,30 @@ impl Drop for Pins {
     }
 }
 
-/// The leases on some tensors.
+/// One lease on a tensor that is on the device.
 pub(crate) struct Held {
     swap: Arc<Swap>,
-    ids: SmallVec<[EntryId; 2]>,
+    id: EntryId,
+}
+
+impl Held {
+    fn new(swap: &Arc<Swap>, id: EntryId) -> Self {
+        swap.lock()
+            .update(id, |entry| (entry.leases, entry.swapped_out) = (entry.leases + 1, false));
+        Self { swap: swap.clone(), id }
+    }
+}
+
+impl Clone for Held {
+    fn clone(&self) -> Self {
+        Self::new(&self.swap, self.id)
+    }
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
         let mut table = self.swap.lock();
-        self.ids.iter().for_each(|&id| table.update(id, |entry| entry.leases -= 1));
+        table.update(self.id, |entry| entry.leases -= 1);
         table.announce_release();
     }
 }

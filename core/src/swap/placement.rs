@@ -6,10 +6,10 @@ use smallvec::SmallVec;
 use web_time::Instant;
 
 use super::pins::{Access, Pinned, PinnedSet};
-use super::table::{EntryId, Motion, Resident, Table};
+use super::table::{EntryId, Memory, Motion, Resident, Table};
 use crate::error::{Error, ErrorKind, Result, Shortage};
-use crate::memory::{Allocation, rounded};
-use crate::order::{Fence, StreamId};
+use crate::memory::Allocation;
+use crate::order::{Fence, StreamId, Work};
 
 /// Sorted by id, with no id twice.
 pub(super) type Needs = [(EntryId, Access)];
@@ -39,21 +39,57 @@ impl Table {
         stream: StreamId,
         victims: &mut Vec<Pinned>,
     ) -> Result<Result<PinnedSet, Obstacle>> {
+        if let Some(obstacle) = self.check_settled(needs)? {
+            return Ok(Err(obstacle));
+        }
+        match self.place_anyhow(needs, stream, victims) {
+            // Unified memory that is on its way out may be what stands in the way.
+            Err(error) if error.kind() == ErrorKind::FullNow && self.retiring > 0 => {
+                Ok(Err(Obstacle::Pins(self.epoch)))
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Whether the tensors' values are sound, and no copy of them is under way.
+    fn check_settled(&mut self, needs: &Needs) -> Result<Option<Obstacle>> {
         for &(id, access) in needs {
             let entry = &self[id];
             if entry.motion == Motion::Arriving
                 || (entry.motion == Motion::Leaving && access != Access::Read)
             {
-                return Ok(Err(Obstacle::Pins(self.epoch)));
+                return Ok(Some(Obstacle::Pins(self.epoch)));
             }
             if access != Access::Overwrite {
                 entry.check()?;
             }
+            // An update drops the host copy, so the swap-in must be known to have worked.
+            let swap_in = entry
+                .resident
+                .iter()
+                .flat_map(|resident| &resident.written)
+                .map(Work::fence)
+                .next();
+            if access == Access::Update
+                && entry.host.is_some()
+                && let Some(fence) = swap_in.filter(|&fence| !self.streams.query(fence))
+            {
+                return Ok(Some(Obstacle::Fence(fence)));
+            }
             // A swap-in that failed is simply made again.
-            if entry.host.is_some() && !entry.is_held() && entry.check_block().is_err() {
+            if entry.host.is_some() && entry.is_evictable() && entry.check_block().is_err() {
                 self.vacate(id);
             }
         }
+        Ok(None)
+    }
+
+    fn place_anyhow(
+        &mut self,
+        needs: &Needs,
+        stream: StreamId,
+        victims: &mut Vec<Pinned>,
+    ) -> Result<Result<PinnedSet, Obstacle>> {
         let mut trimmed = false;
         loop {
             let refusal = match self.place(needs, stream, victims)? {
@@ -62,8 +98,7 @@ impl Table {
                 Err(Failure::Exhausted(refusal)) => refusal,
             };
             // What is left may lie scattered, so start over from an empty pool.
-            let movable =
-                |&(id, _): &(EntryId, Access)| self[id].resident.is_some() && !self[id].is_held();
+            let movable = |&(id, _): &(EntryId, Access)| self[id].is_evictable();
             let own: Vec<_> = needs.iter().copied().filter(movable).collect();
             own.iter().for_each(|&(id, _)| self.evict(id, victims));
             if self.totals.pins > 0 {
@@ -93,14 +128,14 @@ impl Table {
         }
         ids().for_each(|id| self.update(id, |entry| entry.pins += 1));
         missing.sort_by_key(|&id| Reverse(self[id].size));
-        let mut to_come: u64 = missing.iter().map(|&id| rounded(self[id].size)).sum();
+        let mut to_come: u64 = missing.iter().map(|&id| self.pool.rounded(self[id].size)).sum();
         for (placed, &id) in missing.iter().enumerate() {
             if let Err(failure) = self.find_block(id, to_come, needs.len(), stream, victims) {
                 missing[..placed].iter().for_each(|&id| self.vacate(id));
                 ids().for_each(|id| self.update(id, |entry| entry.pins -= 1));
                 return Ok(Err(failure));
             }
-            to_come -= rounded(self[id].size);
+            to_come -= self.pool.rounded(self[id].size);
         }
         missing.sort_unstable();
         let pin = |&(id, access): &(EntryId, Access)| {
@@ -112,10 +147,11 @@ impl Table {
     }
 
     /// Refuses, before anything is evicted for it, what no eviction could make room for.
-    fn check_possible(&self, needs: &Needs) -> Result<()> {
-        let entries = || needs.iter().map(|&(id, _)| &self[id]);
+    pub fn check_possible(&self, needs: &Needs) -> Result<()> {
+        let entries = || needs.iter().map(|&(id, _)| &self[id]).filter(|entry| !entry.is_fixed());
         let unleased = entries().filter(|entry| entry.leases == 0);
-        let wanted = unleased.fold(0u64, |sum, entry| sum.saturating_add(rounded(entry.size)));
+        let wanted =
+            unleased.fold(0u64, |sum, entry| sum.saturating_add(self.pool.rounded(entry.size)));
         let fits = wanted <= self.pool.capacity() - self.totals.leased;
         if fits && entries().all(|entry| entry.size <= self.largest_resident) {
             return Ok(());
@@ -160,10 +196,11 @@ impl Table {
     }
 
     fn allocate(&mut self, id: EntryId, stream: StreamId) -> Result<(), Failure> {
-        match self.pool.allocate(rounded(self[id].size), stream, &self.streams) {
+        match self.pool.allocate(self.pool.rounded(self[id].size), stream, &self.streams) {
             Allocation::Made(block, uses) => {
                 self.update(id, |entry| {
-                    entry.resident = Some(Resident { block, uses, written: None })
+                    entry.resident =
+                        Some(Resident { memory: Memory::Pooled(block), uses, written: None })
                 });
                 Ok(())
             }
@@ -177,7 +214,7 @@ impl Table {
         self[id].size <= self.largest_resident && self.allocate(id, stream).is_ok()
     }
 
-    fn evict(&mut self, id: EntryId, victims: &mut Vec<Pinned>) {
+    pub fn evict(&mut self, id: EntryId, victims: &mut Vec<Pinned>) {
         self.evictions += 1;
         log::trace!("evicting {} bytes", self[id].size);
         if self[id].needs_saving() {
@@ -187,15 +224,22 @@ impl Table {
         }
     }
 
-    fn refuse(&self, needs: &Needs, refusal: Option<Error>) -> Error {
-        let sizes = || needs.iter().map(|&(id, _)| rounded(self[id].size));
-        let mut shortage = Shortage {
-            requested: sizes().fold(0, u64::saturating_add),
-            capacity: self.pool.capacity(),
-            leased: self.totals.leased,
-            live: self.pool.live,
+    /// The figures, before a request is filled in.
+    pub fn shortage(&self) -> Shortage {
+        Shortage {
+            requested: 0,
+            capacity: self.pool.full_capacity(),
+            leased: self.totals.leased + self.pool.charged,
+            live: self.pool.live + self.pool.charged,
             cached: self.pool.reserved() - self.pool.live,
-        };
+        }
+    }
+
+    fn refuse(&self, needs: &Needs, refusal: Option<Error>) -> Error {
+        let pooled = || needs.iter().map(|&(id, _)| &self[id]).filter(|entry| !entry.is_fixed());
+        let sizes = || pooled().map(|entry| self.pool.rounded(entry.size));
+        let mut shortage =
+            Shortage { requested: sizes().fold(0, u64::saturating_add), ..self.shortage() };
         let (kind, cause) = if shortage.requested > shortage.capacity {
             (ErrorKind::NeverFits, "this can never fit the device's budget".into())
         } else if sizes().any(|size| size > self.largest_resident) {

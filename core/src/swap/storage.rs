@@ -6,10 +6,11 @@ use super::table::{Entry, EntryId, Motion};
 use super::{Access, Swap};
 use crate::backend::COPY_ALIGNMENT;
 use crate::error::Result;
-use crate::memory::{HostBlock, rounded};
+use crate::memory::HostBlock;
 use crate::transfer::{DownloadProgress, Input, Target, UploadProgress};
 
-/// The owner of an entry in the table. Callers have checked every range against `size`.
+/// The owner of an entry in the table. Callers have checked every range against `size`, and
+/// one that writes has the only handle to the tensor.
 pub(crate) struct Storage {
     pub swap: Arc<Swap>,
     pub size: u64,
@@ -44,19 +45,23 @@ impl Storage {
     }
 
     pub fn can_be_on_device(&self) -> bool {
-        self.size <= self.swap.largest_resident
+        self.size <= self.swap.largest_resident || self.is_on_device()
     }
 
     pub fn allocated_size(&self) -> u64 {
-        self.swap.lock()[self.id].block_size().max(rounded(self.size))
+        let table = self.swap.lock();
+        Some(table[self.id].block_size())
+            .filter(|&size| size > 0)
+            .unwrap_or(table.pool.rounded(self.size))
     }
 
-    pub(super) fn host_copy(&self) -> Option<Arc<HostBlock>> {
+    pub fn host_copy(&self) -> Option<Arc<HostBlock>> {
         self.swap.lock()[self.id].host.clone()
     }
 
     /// Waits for the last write, and says how it went.
     pub async fn ready(&self) -> Result<()> {
+        self.promise_settled().await;
         let written = self.swap.lock()[self.id].resident.as_ref().and_then(|r| r.written.clone());
         if let Some(written) = written {
             self.swap.link.streams.wait(written.fence()).await;
@@ -67,6 +72,7 @@ impl Storage {
     /// Fills `target` from `offset` on. A host copy serves if there is one.
     pub async fn read(&self, offset: u64, target: Target<'_>) -> Result<()> {
         let link = &self.swap.link;
+        self.promise_settled().await;
         let mut progress = DownloadProgress::default();
         while progress.done() < target.len() {
             if let Some(host) = self.host_copy() {
@@ -74,7 +80,11 @@ impl Storage {
                 return link.copy_all_on_host(Input::block(&host).skip(offset), target, done).await;
             }
             let mut pins =
-                self.swap.acquire(&[(self, Access::Read)], link.streams.download).await?;
+                match self.swap.acquire(&[(self, Access::Read)], link.streams.download).await {
+                    // It was evicted just now, and finds no room to come back.
+                    Err(_) if self.host_copy().is_some() => continue,
+                    pins => pins?,
+                };
             let item = &mut pins.items[0];
             let batch =
                 link.download(&item.block, offset, item.written.as_ref(), target, &mut progress);
@@ -89,7 +99,7 @@ impl Storage {
     }
 
     /// Writes `len` bytes of `input` at `offset`. It returns when the last of them is queued.
-    pub async fn write(&mut self, offset: u64, len: u64, input: Input<'_>) -> Result<()> {
+    pub async fn write(&self, offset: u64, len: u64, input: Input<'_>) -> Result<()> {
         let end = offset + len;
         let first = offset.next_multiple_of(COPY_ALIGNMENT).min(end);
         // The tensor's own end is padded, so the last word there can be written whole.
@@ -102,7 +112,7 @@ impl Storage {
         Ok(())
     }
 
-    async fn write_within_word(&mut self, start: u64, end: u64, input: Input<'_>) -> Result<()> {
+    async fn write_within_word(&self, start: u64, end: u64, input: Input<'_>) -> Result<()> {
         let word_start = start - start % COPY_ALIGNMENT;
         let mut word = [0; COPY_ALIGNMENT as usize];
         let word = &mut word[..(self.size - word_start).min(COPY_ALIGNMENT) as usize];
@@ -111,13 +121,13 @@ impl Storage {
         self.write_aligned(word_start, word.len() as u64, Input::slice(word)).await
     }
 
-    async fn write_aligned(&mut self, offset: u64, len: u64, input: Input<'_>) -> Result<()> {
+    async fn write_aligned(&self, offset: u64, len: u64, input: Input<'_>) -> Result<()> {
         let link = &self.swap.link;
         let mut access = if len == self.size { Access::Overwrite } else { Access::Update };
         let mut progress = UploadProgress::default();
         while progress.done < len {
             if let Some(host) = self.host_copy_to_write() {
-                // SAFETY: this reference and the entry's are the only ones, and `&mut self` keeps it so.
+                // SAFETY: this reference and the entry's are the only ones, and the sole writer keeps it so.
                 let bytes = unsafe { &mut host.bytes_mut()[offset as usize..][..len as usize] };
                 link.copy_on_host(input, Target::new(bytes), &mut progress.done)?;
                 (access, progress.stall) = (Access::Update, None);

@@ -7,6 +7,8 @@ use std::task::Waker;
 use slab::Slab;
 use web_time::Instant;
 
+use super::fixed::Fixed;
+use crate::backend::Span;
 use crate::error::{Error, Result};
 use crate::memory::{Block, DevicePool, HostBlock};
 use crate::order::{Fences, Streams, Work};
@@ -15,11 +17,24 @@ pub(super) type EntryId = usize;
 
 /// A tensor's block on the device.
 pub(super) struct Resident {
-    pub block: Block,
+    pub memory: Memory,
     /// Every queued read and write of the block.
     pub uses: Fences,
     /// The last write, if the device did it.
     pub written: Option<Work>,
+}
+
+pub(super) enum Memory {
+    Pooled(Block),
+    Fixed(Fixed),
+}
+
+impl Resident {
+    pub fn span(&self) -> &Span {
+        match &self.memory {
+            Memory::Pooled(Block { span, .. }) | Memory::Fixed(Fixed { span, .. }) => span,
+        }
+    }
 }
 
 /// Whether a copy is being made. Whoever makes it holds a pin.
@@ -52,6 +67,8 @@ pub(super) struct Entry {
     pub swapped_out: bool,
     /// Brought in for a request that has yet to use it.
     pub spared_until: Option<Instant>,
+    /// A computation has yet to queue a write to it.
+    pub promised: bool,
     /// Its `Storage` is dropped.
     pub abandoned: bool,
     older: Option<EntryId>,
@@ -63,8 +80,20 @@ impl Entry {
         Self { size, blank: host.is_none(), host, ..Self::default() }
     }
 
+    pub fn fixed(size: u64, resident: Resident) -> Self {
+        Self { size, resident: Some(resident), ..Self::default() }
+    }
+
+    pub fn is_fixed(&self) -> bool {
+        matches!(self.resident, Some(Resident { memory: Memory::Fixed(_), .. }))
+    }
+
+    pub fn is_evictable(&self) -> bool {
+        self.resident.is_some() && !self.is_held() && !self.is_fixed()
+    }
+
     pub fn block_size(&self) -> u64 {
-        self.resident.as_ref().map_or(0, |resident| resident.block.span.size())
+        self.resident.as_ref().map_or(0, |resident| resident.span().size())
     }
 
     pub fn is_held(&self) -> bool {
@@ -87,7 +116,8 @@ impl Entry {
 
     /// Lets the block go once the pins have, if a host copy stands in for it and no lease needs it.
     pub fn give_up_block(&mut self) {
-        self.swapped_out = self.host.is_some() && self.resident.is_some() && self.leases == 0;
+        self.swapped_out =
+            self.host.is_some() && self.resident.is_some() && self.leases == 0 && !self.is_fixed();
     }
 
     /// Whether the block holds the only copy of a value.
@@ -117,6 +147,11 @@ pub(super) struct Table {
     pub waiters: Vec<Waker>,
     pub woken: Vec<Waker>,
     pub garbage: Vec<Arc<HostBlock>>,
+    /// Fixed memory whose tensor is gone, with the work that may still use it.
+    pub retired: Vec<(Fixed, Fences)>,
+    /// How many of those have yet to be dropped.
+    pub retiring: u32,
+    pub promises: u32,
     entries: Slab<Entry>,
     /// The ends of the list of evictable entries.
     oldest: Option<EntryId>,
@@ -143,13 +178,16 @@ impl Table {
             waiters: Vec::new(),
             woken: Vec::new(),
             garbage: Vec::new(),
+            retired: Vec::new(),
+            retiring: 0,
+            promises: 0,
             entries: Slab::new(),
             oldest: None,
             newest: None,
         }
     }
 
-    /// Adds an entry that is not on the device.
+    /// Adds an entry that has no block of the pool.
     pub fn insert(&mut self, entry: Entry) -> EntryId {
         self.entries.insert(entry)
     }
@@ -167,7 +205,7 @@ impl Table {
         let result = change(entry);
         if !entry.is_held() && (entry.abandoned || entry.swapped_out) {
             self.free_block(id);
-            if self[id].abandoned {
+            if self[id].abandoned && !self[id].promised {
                 self.garbage.extend(self.entries.remove(id).host);
                 return result;
             }
@@ -187,8 +225,13 @@ impl Table {
         let entry = &mut self.entries[id];
         entry.failure = entry.check().err();
         (entry.swapped_out, entry.spared_until) = (false, None);
-        if let Some(resident) = entry.resident.take() {
-            self.pool.free(resident.block, resident.uses, &self.streams);
+        let Some(Resident { memory, uses, .. }) = entry.resident.take() else { return };
+        match memory {
+            Memory::Pooled(block) => self.pool.free(block, uses, &self.streams),
+            Memory::Fixed(fixed) => {
+                self.retired.push((fixed, uses));
+                self.retiring += 1;
+            }
         }
     }
 
@@ -221,7 +264,7 @@ impl Table {
     fn tally(&mut self, id: EntryId, apply: impl Fn(&mut u64, u64)) -> bool {
         let (entry, totals) = (&self.entries[id], &mut self.totals);
         apply(&mut totals.pins, entry.pins.into());
-        if entry.resident.is_none() {
+        if entry.resident.is_none() || entry.is_fixed() {
             return false;
         }
         let block_if = |condition: bool| if condition { entry.block_size() } else { 0 };

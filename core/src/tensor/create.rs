@@ -5,7 +5,7 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::order::Completion;
 use crate::portable::MaybeSend;
-use crate::shape::{DType, Element, IntoShape, Layout};
+use crate::shape::{DType, Element, IntoShape, Layout, dtype_of};
 use crate::swap::{Access, Storage};
 use crate::transfer::{Input, Source, Target};
 
@@ -19,7 +19,7 @@ impl Device {
         values: impl AsRef<[T]> + MaybeSend + 'a,
         shape: impl IntoShape,
     ) -> Completion<'a, Tensor> {
-        self.upload_as(values, typed::<T>(shape))
+        self.upload_as(values, Layout::new(dtype_of::<T>(), shape))
     }
 
     /// As [`upload`](Self::upload), from the little-endian, row-major bytes of any dtype.
@@ -41,7 +41,7 @@ impl Device {
         self.lazily(async move {
             let (layout, bytes): (_, &[u8]) = (layout?, bytemuck::cast_slice(values.as_ref()));
             layout.check_whole(bytes.len() as u64)?;
-            let mut value = Value::blank(device, layout);
+            let value = Value::blank(device, layout);
             value.storage.write(0, bytes.len() as u64, Input::slice(bytes)).await?;
             Ok(Tensor::new(value))
         })
@@ -60,15 +60,17 @@ impl Device {
         let (device, layout) = (self.clone(), Layout::new(dtype, shape));
         self.lazily(async move {
             let layout = layout?;
-            let mut storage = Storage::where_there_is_room(device.swap(), layout.size())?;
+            let storage = Storage::where_there_is_room(device.swap(), layout.size())?;
             storage.write(0, layout.size(), Input::source(&source)).await?;
-            Ok(Tensor::new(Value { storage, layout, device }))
+            Ok(Tensor::new(Value::pooled(storage, layout, device)))
         })
     }
 
     /// Takes device memory for a tensor to write. Until then it reads as zeros.
     pub fn alloc(&self, dtype: DType, shape: impl IntoShape) -> Completion<'static, TensorMut> {
-        self.lazily(self.place(Layout::new(dtype, shape), Access::Overwrite, TensorMut))
+        self.lazily(self.place(Layout::new(dtype, shape), Access::Overwrite, |value| {
+            TensorMut(Tensor::new(value))
+        }))
     }
 
     /// Makes a tensor whose bytes are all zero, on the device.
@@ -97,7 +99,7 @@ impl Device {
         values: &'a [T],
         shape: impl IntoShape,
     ) -> Completion<'a, HostTensor> {
-        let (device, layout) = (self.clone(), typed::<T>(shape));
+        let (device, layout) = (self.clone(), Layout::new(dtype_of::<T>(), shape));
         self.lazily(async move {
             let (layout, link) = (layout?, &device.swap().link);
             layout.check_whole(size_of_val(values) as u64)?;
@@ -115,16 +117,10 @@ impl Device {
     /// memory as its host copy, so evicting it later moves nothing.
     pub fn swap_in(&self, host: &HostTensor) -> Completion<'static, Tensor> {
         let storage = Storage::from_host(self.swap(), host.block.clone());
-        let value = Value { storage, layout: host.layout().clone(), device: self.clone() };
+        let value = Value::pooled(storage, host.layout().clone(), self.clone());
         self.eagerly(async move {
             value.storage.swap_in().await?;
             Ok(Tensor::new(value))
         })
     }
-}
-
-fn typed<T: Element>(shape: impl IntoShape) -> Result<Layout> {
-    let layout = Layout::new(T::DTYPE, shape)?;
-    layout.check_element::<T>()?;
-    Ok(layout)
 }

@@ -21,15 +21,23 @@ macro_rules! layout_accessors {
 }
 
 mod create;
+mod debug;
+mod foreign;
 mod host;
 mod lease;
 mod mutable;
 mod shared;
+mod trees;
+mod tuple;
+mod unified;
 
 pub use host::HostTensor;
-pub use lease::Lease;
+pub use lease::{DeviceSlice, Lease};
 pub use mutable::TensorMut;
 pub use shared::Tensor;
+pub use trees::HostSlice;
+pub use tuple::{DeviceBuffer, Tuple, TupleElement};
+pub use unified::HostGuard;
 
 use crate::backend::advise_huge_pages;
 use crate::device::Device;
@@ -39,17 +47,30 @@ use crate::swap::Storage;
 use crate::transfer::Target;
 use crate::units::ByteSize;
 
+/// Whose memory a tensor is in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Origin {
+    Pool,
+    Unified,
+    Foreign,
+}
+
 /// What a [`Tensor`] shares and a [`TensorMut`] owns.
 pub(crate) struct Value {
     // Before the device, so that the device is the last to go.
     pub storage: Storage,
     pub layout: Layout,
+    origin: Origin,
     pub device: Device,
 }
 
 impl Value {
     pub fn blank(device: Device, layout: Layout) -> Self {
-        Self { storage: Storage::blank(device.swap(), layout.size()), layout, device }
+        Self::pooled(Storage::blank(device.swap(), layout.size()), layout, device)
+    }
+
+    fn pooled(storage: Storage, layout: Layout, device: Device) -> Self {
+        Self { storage, layout, origin: Origin::Pool, device }
     }
 
     async fn read_into<T: Element>(&self, target: &mut [T]) -> Result<()> {
@@ -65,12 +86,11 @@ impl Value {
 
     async fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         self.layout.check_element::<T>()?;
-        self.to_vec_of_any().await
+        self.read_new(0, self.storage.size).await
     }
 
-    /// The size of `T` divides the tensor's.
-    async fn to_vec_of_any<T: Element>(&self) -> Result<Vec<T>> {
-        let size = self.storage.size;
+    /// The size of `T` divides `size`.
+    async fn read_new<T: Element>(&self, offset: u64, size: u64) -> Result<Vec<T>> {
         let mut values = Vec::<T>::new();
         let count = usize::try_from(size / size_of::<T>() as u64).ok();
         let count =
@@ -82,7 +102,7 @@ impl Value {
             })?;
         advise_huge_pages(values.as_mut_ptr().cast(), size as usize);
         let target = Target::uninit(&mut values.spare_capacity_mut()[..count]);
-        self.storage.read(0, target).await?;
+        self.storage.read(offset, target).await?;
         // SAFETY: `read` filled every byte, and any bytes are a valid `T`.
         unsafe { values.set_len(count) };
         Ok(values)

@@ -12,33 +12,33 @@ use crate::transfer::Input;
 ///
 /// A write is ordered behind all earlier uses, and completes once it is queued. One that is
 /// refused changes nothing. One that is dropped half way leaves its range unspecified.
-pub struct TensorMut(pub(crate) Value);
+pub struct TensorMut(pub(crate) Tensor);
 
 impl TensorMut {
     layout_accessors!();
 
     fn layout(&self) -> &Layout {
-        &self.0.layout
+        self.0.layout()
     }
 
     /// The device that it belongs to.
     pub fn device(&self) -> &Device {
-        &self.0.device
+        self.0.device()
     }
 
-    /// The bytes that it takes of the budget while it is on the device.
+    /// As [`Tensor::allocated_size`].
     pub fn allocated_size(&self) -> u64 {
-        self.0.storage.allocated_size()
+        self.0.allocated_size()
     }
 
     /// The name of the allocator that its device memory comes from.
     pub fn allocator_name(&self) -> &str {
-        self.device().allocator_name()
+        self.0.allocator_name()
     }
 
     /// Makes it immutable and shareable, without a copy.
     pub fn freeze(self) -> Tensor {
-        Tensor::new(self.0)
+        self.0
     }
 
     /// Replaces all elements. `values` must match the dtype and be exactly as long.
@@ -59,7 +59,7 @@ impl TensorMut {
         })
     }
 
-    /// Replaces all elements with those of `source`, which has the same dtype and size.
+    /// Replaces all elements with those of `source`, which has the same dtype and size, on any device.
     pub fn copy_from<'a>(&'a mut self, source: &'a Tensor) -> Completion<'a, ()> {
         let checked = self.layout().check_dtype(source.dtype()).and_then(|()| {
             if source.shape().element_count() == self.shape().element_count() {
@@ -97,17 +97,17 @@ impl TensorMut {
 
     /// As [`Tensor::to_vec`].
     pub fn to_vec<T: Element>(&self) -> Completion<'_, Vec<T>> {
-        self.device().lazily(self.0.to_vec())
+        self.device().lazily(self.0.0.to_vec())
     }
 
     /// As [`Tensor::read_into`].
     pub fn read_into<'a, T: Element>(&'a self, target: &'a mut [T]) -> Completion<'a, ()> {
-        self.device().lazily(self.0.read_into(target))
+        self.0.read_into(target)
     }
 
     /// As [`Tensor::read_bytes`].
     pub fn read_bytes<'a>(&'a self, offset: u64, target: &'a mut [u8]) -> Completion<'a, ()> {
-        self.device().lazily(self.0.read_bytes(offset, target))
+        self.0.read_bytes(offset, target)
     }
 
     fn copy_to_offset<'a>(
@@ -123,13 +123,13 @@ impl TensorMut {
     fn change<'a, C, F>(
         &'a mut self,
         checked: Result<C>,
-        write: impl FnOnce(&'a mut Value, C) -> F,
+        write: impl FnOnce(&'a Value, C) -> F,
     ) -> Completion<'a, ()>
     where
         F: Future<Output = Result<()>> + MaybeSend + 'a,
     {
         let device = self.device().clone();
-        let writing = checked.map(|checked| write(&mut self.0, checked));
+        let writing = checked.map(|checked| write(&self.0.0, checked));
         device.lazily(async move { writing?.await })
     }
 }
@@ -142,6 +142,6 @@ impl From<TensorMut> for Tensor {
 
 impl fmt::Debug for TensorMut {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.describe("TensorMut", f)
+        self.0.0.describe("TensorMut", f)
     }
 }

@@ -2,11 +2,11 @@ use std::fmt;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use super::{HostTensor, Lease, TensorMut, Value};
+use super::{HostTensor, Lease, Origin, TensorMut, Value};
 use crate::device::Device;
+use crate::error::Error;
 use crate::order::Completion;
 use crate::shape::{Element, Layout};
-use crate::swap::Access;
 
 /// An immutable value on a device. Cloning it is free.
 ///
@@ -27,19 +27,32 @@ impl Tensor {
         &self.0.layout
     }
 
+    /// How many handles it has. Whatever those that are gone did has happened.
+    pub(crate) fn handles(&self) -> usize {
+        let count = Arc::strong_count(&self.0);
+        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+        count
+    }
+
     /// The device that it belongs to.
     pub fn device(&self) -> &Device {
         &self.0.device
     }
 
-    /// The bytes that it takes of the budget while it is on the device.
+    /// The bytes of device memory that it takes while it is there.
     pub fn allocated_size(&self) -> u64 {
         self.0.storage.allocated_size()
     }
 
     /// The name of the allocator that its device memory comes from.
     pub fn allocator_name(&self) -> &str {
-        self.device().allocator_name()
+        match self.0.origin {
+            Origin::Pool => self.device().allocator_name(),
+            Origin::Unified => {
+                self.device().unified_allocator().map_or("", |allocator| allocator.name())
+            }
+            Origin::Foreign => "foreign",
+        }
     }
 
     /// Whether it is in device memory at this moment.
@@ -63,7 +76,7 @@ impl Tensor {
     /// Downloads the bytes, of any dtype, into a new `Vec`.
     pub fn to_bytes(&self) -> Completion<'static, Vec<u8>> {
         let value = self.0.clone();
-        self.device().lazily(async move { value.to_vec_of_any().await })
+        self.device().lazily(async move { value.read_new(0, value.storage.size).await })
     }
 
     /// Downloads the elements into `target`, which must be exactly as long.
@@ -76,7 +89,8 @@ impl Tensor {
         self.device().lazily(self.0.read_bytes(offset, target))
     }
 
-    /// Downloads into pooled, pinned memory, and leaves the tensor where it is.
+    /// Downloads into pooled, pinned memory, and leaves the tensor where it is. The tensor shares
+    /// that memory as its host copy, until it is written or dropped.
     pub fn to_host(&self) -> Completion<'static, HostTensor> {
         let value = self.0.clone();
         self.device().lazily(async move {
@@ -106,9 +120,33 @@ impl Tensor {
     pub fn copy(&self) -> Completion<'static, TensorMut> {
         let source = self.0.clone();
         self.device().lazily(async move {
-            let mut copy = Value::blank(source.device.clone(), source.layout.clone());
+            let copy = Value::blank(source.device.clone(), source.layout.clone());
             copy.storage.copy_from(0, &source.storage, 0..source.storage.size).await?;
-            Ok(TensorMut(copy))
+            Ok(TensorMut(Self::new(copy)))
+        })
+    }
+
+    /// Copies the tensor to any device: directly where the two reach each other, and otherwise
+    /// in pieces through the host.
+    ///
+    /// This starts at once, and completes when the data has arrived. Give it a
+    /// [`label`](Completion::label) to find it in logs and errors.
+    pub fn copy_to(&self, device: &Device) -> Completion<'static, Self> {
+        let (source, copy) = (self.0.clone(), Value::blank(device.clone(), self.layout().clone()));
+        device.eagerly(async move {
+            let (from, to, peer) = (&source.storage, &copy.storage, source.device.executor());
+            let is_direct = source.device != copy.device && copy.device.executor().reaches(&**peer);
+            let copied =
+                if is_direct && from.size > 0 && from.is_on_device() && to.can_be_on_device() {
+                    to.copy_from_peer(from, peer).await
+                } else {
+                    to.copy_from(0, from, 0..from.size).await
+                };
+            let route = |error: Error| {
+                error.context(format_args!("from {} to {}", source.device.id(), copy.device.id()))
+            };
+            copied.and(to.ready().await).map_err(route)?;
+            Ok(Self::new(copy))
         })
     }
 
@@ -120,7 +158,7 @@ impl Tensor {
         let (source, part) = (self.0.clone(), self.layout().rows(rows));
         self.device().lazily(async move {
             let (layout, bytes) = part?;
-            let mut rows = Value::blank(source.device.clone(), layout);
+            let rows = Value::blank(source.device.clone(), layout);
             rows.storage.copy_from(0, &source.storage, bytes).await?;
             Ok(Self::new(rows))
         })
@@ -130,19 +168,15 @@ impl Tensor {
     pub fn lease(&self) -> Completion<'static, Lease> {
         let tensor = self.clone();
         self.device().lazily(async move {
-            let (storage, swap) = (&tensor.0.storage, tensor.device().swap());
-            let held = swap
-                .acquire(&[(storage, Access::Read)], swap.link.streams.compute)
-                .await?
-                .into_held();
-            Ok(Lease { _held: held, tensor })
+            let device = tensor.device().clone();
+            Ok(Lease::all(&device, vec![tensor]).await?.swap_remove(0))
         })
     }
 
     /// Makes the tensor writable without a copy, if this is its only handle. Clones, leases and
     /// unfinished completions of it count as handles.
     pub fn try_into_mut(self) -> Result<TensorMut, Self> {
-        Arc::try_unwrap(self.0).map(TensorMut).map_err(Self)
+        if self.handles() == 1 { Ok(TensorMut(self)) } else { Err(self) }
     }
 }
 

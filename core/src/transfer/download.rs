@@ -1,5 +1,6 @@
 //! One batch of a copy to the host.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::fmt;
 use std::ops::Range;
@@ -10,7 +11,7 @@ use super::batch::Batch;
 use super::staging::{Slot, Ticket};
 use super::{Input, Link, Stall, Target};
 use crate::backend::{COPY_ALIGNMENT, Span};
-use crate::error::{Direction, Result};
+use crate::error::{Direction, Error, Result};
 use crate::memory::HostBlock;
 use crate::order::{Fences, HotLock, Operation, Work};
 
@@ -57,6 +58,8 @@ pub struct Download<'a, 'link> {
     written: Option<&'a Work>,
     target: Target<'a>,
     progress: &'a mut DownloadProgress<'link>,
+    /// Kept apart from the manager's answer, which could hide bytes that never arrived.
+    failure: &'a Cell<Option<Error>>,
 }
 
 impl Link {
@@ -76,6 +79,7 @@ impl Link {
         if progress.stall.is_some() {
             return Ok(());
         }
+        let failure = &Cell::new(None);
         let before = progress.requested;
         let outcome = self.manager.download(Download {
             link: self,
@@ -84,9 +88,10 @@ impl Link {
             written,
             target,
             progress,
+            failure,
         });
         self.bytes_to_host.fetch_add(progress.requested - before, Ordering::Relaxed);
-        outcome
+        failure.take().map_or(outcome, Err)
     }
 
     /// Queues one DMA of a whole tensor into a block that this device has pinned, and nobody reads yet.
@@ -125,7 +130,12 @@ impl<'link> Download<'_, 'link> {
 
     /// Queues DMAs into pinned staging, and empties each chunk as it arrives, on several threads.
     pub fn through_staging(self) -> Result<()> {
-        let Self { link, block, offset, written, target, progress } = self;
+        let failure = self.failure;
+        self.batch_through_staging().inspect_err(|error| failure.set(Some(error.clone())))
+    }
+
+    fn batch_through_staging(self) -> Result<()> {
+        let Self { link, block, offset, written, target, progress, .. } = self;
         // Chunks are cut in the block's own positions, so that their edges are aligned.
         let resume = offset + progress.requested;
         let end = offset + target.len();
@@ -186,8 +196,13 @@ impl<'link> Download<'_, 'link> {
     /// Reads straight from device memory, on several threads, if the host can address it.
     /// Otherwise this is [`through_staging`](Self::through_staging).
     pub fn in_place(self) -> Result<()> {
+        let failure = self.failure;
+        self.batch_in_place().inspect_err(|error| failure.set(Some(error.clone())))
+    }
+
+    fn batch_in_place(self) -> Result<()> {
         if self.block.host_pointer().is_none() || !self.progress.arriving.is_empty() {
-            return self.through_staging();
+            return self.batch_through_staging();
         }
         if let Some(written) = self.written {
             if !self.link.streams.query(written.fence()) {

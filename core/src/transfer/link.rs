@@ -30,7 +30,7 @@ pub(crate) struct Link {
     pub host: Arc<HostPool>,
     pub bytes_to_device: AtomicU64,
     pub bytes_to_host: AtomicU64,
-    pub(super) manager: Arc<dyn TransferManager>,
+    pub manager: Arc<dyn TransferManager>,
     pub(super) staging: Staging,
     pub(super) threads: usize,
     pub(super) crew: Crew,

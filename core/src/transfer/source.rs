@@ -8,7 +8,7 @@ use crate::portable::{MaybeSend, MaybeSync};
 /// Bytes that can be read at any offset, such as a part of a file.
 ///
 /// [`Device::load`](crate::Device::load) reads it from several threads at once, straight into
-/// pinned memory.
+/// pinned memory. It must not wait for that device meanwhile, since the load holds memory of it.
 pub trait Source: MaybeSend + MaybeSync {
     /// Fills all of `buffer` with the bytes from `offset` on.
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;

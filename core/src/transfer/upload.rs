@@ -1,5 +1,6 @@
 //! One batch of a copy to the device.
 
+use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -9,7 +10,7 @@ use super::filling::{Chunk, Filling};
 use super::source::Origin;
 use super::{Input, Link, Stall, Target};
 use crate::backend::{COPY_ALIGNMENT, Span};
-use crate::error::{Direction, Result};
+use crate::error::{Direction, Error, Result};
 use crate::memory::HostBlock;
 use crate::order::{Fences, HotLock, Operation, Work};
 
@@ -24,6 +25,7 @@ pub(crate) struct UploadProgress {
     pub writes: Fences,
     /// Whether the last batch changed, or may have changed, the device's bytes.
     pub touched: bool,
+    was_begun: bool,
     pub stall: Option<Stall>,
 }
 
@@ -36,6 +38,8 @@ pub struct Upload<'a> {
     len: u64,
     earlier_uses: &'a Fences,
     progress: &'a mut UploadProgress,
+    /// Kept apart from the manager's answer, which could hide bytes that never arrived.
+    failure: &'a Cell<Option<Error>>,
 }
 
 impl Link {
@@ -49,8 +53,9 @@ impl Link {
         progress: &mut UploadProgress,
     ) -> Result<()> {
         (progress.touched, progress.stall) = (false, None);
+        let failure = &Cell::new(None);
         let before = progress.done;
-        let upload = Upload { link: self, input, room, len, earlier_uses, progress };
+        let upload = Upload { link: self, input, room, len, earlier_uses, progress, failure };
         let outcome = match input.origin {
             Origin::Block(block)
                 if block.is_pinned_by(&self.host.pinning)
@@ -61,7 +66,7 @@ impl Link {
             _ => self.manager.upload(upload),
         };
         self.bytes_to_device.fetch_add(progress.done - before, Ordering::Relaxed);
-        outcome
+        failure.take().map_or(outcome, Err)
     }
 }
 
@@ -73,7 +78,7 @@ impl UploadProgress {
         dst: &Span,
         keep: Option<&Arc<HostBlock>>,
     ) -> Work {
-        let mut operation = Operation::copy(Direction::HostToDevice, self.written.take());
+        let mut operation = Operation::copy(Direction::HostToDevice, self.written.clone());
         operation.keep = keep.map(|block| block.clone() as _);
         // SAFETY: `src` is filled, and a slot's fence or `keep` holds it until the copy is done.
         // The caller holds `dst` still, alone, has waited for its earlier uses, and records this one.
@@ -81,8 +86,11 @@ impl UploadProgress {
             .streams
             .submit(link.streams.upload, operation, |s| unsafe { s.copy_to_device(src, dst) });
         self.writes.add(work.fence());
-        self.touched = true;
-        self.written.insert(work).clone()
+        // A refusal before the first byte leaves the tensor as it was.
+        if self.was_begun || !work.was_refused() {
+            (self.touched, self.was_begun, self.written) = (true, true, Some(work.clone()));
+        }
+        work
     }
 }
 
@@ -93,7 +101,12 @@ impl Upload<'_> {
     }
 
     /// Copies chunks into pinned staging on several threads, and queues a DMA behind each.
-    pub fn through_staging(mut self) -> Result<()> {
+    pub fn through_staging(self) -> Result<()> {
+        let failure = self.failure;
+        self.batch_through_staging().inspect_err(|error| failure.set(Some(error.clone())))
+    }
+
+    fn batch_through_staging(mut self) -> Result<()> {
         if self.must_wait_for_other_streams() {
             return Ok(());
         }
@@ -128,8 +141,13 @@ impl Upload<'_> {
     /// Writes straight into device memory, on several threads, if the host can address it.
     /// Otherwise this is [`through_staging`](Self::through_staging).
     pub fn in_place(self) -> Result<()> {
+        let failure = self.failure;
+        self.batch_in_place().inspect_err(|error| failure.set(Some(error.clone())))
+    }
+
+    fn batch_in_place(self) -> Result<()> {
         if self.room.host_pointer().is_none() {
-            return self.through_staging();
+            return self.batch_through_staging();
         }
         self.progress.stall = self.link.streams.first_pending(self.earlier_uses).map(Stall::Fence);
         if self.progress.stall.is_some() {

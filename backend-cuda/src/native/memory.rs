@@ -8,12 +8,12 @@ use cudarc::driver::sys::{CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_PORTABLE}
 use tensorferry_core::backend::{AddressSpace, Allocator, HostAllocator, Region};
 use tensorferry_core::{Error, ErrorKind, KIB, MIB, Result};
 
-use crate::context::Context;
-use crate::driver::{Handle, call};
-use crate::mapping;
+use super::context::Context;
+use super::driver::{Handle, call};
+use super::mapping;
 
 /// Runs a driver call when it is dropped.
-struct Release<F: Fn() -> Result<()>>(Arc<Context>, F);
+pub(crate) struct Release<F: Fn() -> Result<()>>(pub Arc<Context>, pub F);
 
 impl<F: Fn() -> Result<()>> Drop for Release<F> {
     fn drop(&mut self) {

@@ -8,7 +8,7 @@ use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUevent};
 use parking_lot::Mutex;
 use tensorferry_core::{MemoryInfo, Result};
 
-use crate::driver::{self, Handle, call};
+use super::driver::{self, Handle, call};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Card(pub CUdevice);
@@ -57,7 +57,7 @@ pub(crate) struct Context {
     pub card: Card,
     /// Events that are free to be recorded again.
     pub spare_events: Mutex<Vec<Handle<CUevent>>>,
-    raw: Handle<CUcontext>,
+    pub raw: Handle<CUcontext>,
 }
 
 impl Context {

@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use tensorferry_core::Result;
 use tensorferry_core::backend::{AddressSpace, Region};
 
-use crate::context::Context;
-use crate::driver::call;
+use super::context::Context;
+use super::driver::call;
 
 fn location(context: &Context) -> CUmemLocation {
     let fields = [CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, context.card.0];

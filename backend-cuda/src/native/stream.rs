@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
-use tensorferry_core::backend::{Event, Signal, Span, Stream};
+use tensorferry_core::backend::{Advice, Argument, Event, Executor, Program, Signal, Span, Stream};
 use tensorferry_core::{Error, ErrorKind, Result};
 
-use crate::checksum::Checksum;
-use crate::context::Context;
-use crate::driver::{self, Handle, api, call};
+use super::checksum::Checksum;
+use super::context::Context;
+use super::driver::{self, Handle, api, call};
+use super::program::CudaProgram;
 
 pub(crate) struct CudaStream {
     context: Arc<Context>,
@@ -84,6 +85,32 @@ unsafe impl Stream for CudaStream {
         // SAFETY: the caller vouches for the spans.
         self.context.enter(|| unsafe {
             self.checksum.queue(self.raw.0, self.checksum_slot, src, host_pointer(dst))
+        })
+    }
+
+    unsafe fn launch(
+        &mut self,
+        program: &Arc<dyn Program>,
+        grid: [u32; 3],
+        arguments: &[Argument],
+    ) -> Result<()> {
+        let program = program.downcast::<CudaProgram>()?;
+        // SAFETY: the same contract.
+        self.context.enter(|| unsafe { program.launch(self.raw.0, grid, arguments) })
+    }
+
+    unsafe fn copy_from_peer(&mut self, peer: &dyn Executor, src: &Span, dst: &Span) -> Result<()> {
+        let (from, to, len) = (super::context_of(peer)?.raw, self.context.raw, src.size() as usize);
+        // SAFETY: the caller vouches for the spans, each of which lies in its context.
+        self.context.enter(|| unsafe {
+            call!(cuMemcpyPeerAsync(dst.address(), to.0, src.address(), from.0, len, self.raw.0))
+        })
+    }
+
+    unsafe fn advise(&mut self, span: &Span, advice: Advice) -> Result<()> {
+        // SAFETY: the span is unified memory.
+        self.context.enter(|| unsafe {
+            super::unified::advise(self.context.card, self.raw.0, span, advice)
         })
     }
 

@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use tensorferry_core::backend::{CrcPlan, Span};
 use tensorferry_core::{Error, ErrorKind, Result};
 
-use crate::context::Context;
-use crate::driver::{Handle, call};
+use super::context::Context;
+use super::driver::{Handle, call};
 
-const PTX: &str = concat!(include_str!("../kernels/crc32c.ptx"), "\0");
+const PTX: &str = concat!(include_str!("../../kernels/crc32c.ptx"), "\0");
 const THREADS: u64 = 256;
 /// A thread's fixed work is worth about this many vectors.
 const LEAST_VECTORS_PER_THREAD: u64 = 8;

@@ -29,12 +29,13 @@ functions! {
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventSynchronize
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemsetD32Async
     cuModuleLoadData cuModuleUnload cuModuleGetFunction cuModuleGetGlobal_v2 cuLaunchKernel
+    cuModuleLoadDataEx cuFuncGetAttribute cuMemcpyPeerAsync cuMemAllocManaged
 }
 
 /// Calls a driver function, and names it in the error. It must stand in an `unsafe` block.
 macro_rules! call {
     ($name:ident($($argument:expr),* $(,)?)) => {
-        $crate::driver::check(stringify!($name), $crate::driver::api::$name($($argument),*))
+        $crate::native::driver::check(stringify!($name), $crate::native::driver::api::$name($($argument),*))
     };
 }
 pub(crate) use call;
@@ -45,9 +46,9 @@ const LIBRARIES: &[&str] =
     if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
 
 /// Loads and starts the driver, once. No other call may come before this has succeeded.
-pub(crate) fn start() -> Result<()> {
+pub(crate) fn start() -> Result<&'static libloading::Library> {
     static STARTED: OnceLock<Result<libloading::Library>> = OnceLock::new();
-    STARTED.get_or_init(load).as_ref().map(drop).map_err(Error::clone)
+    STARTED.get_or_init(load).as_ref().map_err(Error::clone)
 }
 
 fn load() -> Result<libloading::Library> {

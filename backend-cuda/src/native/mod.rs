@@ -1,0 +1,107 @@
+//! Everything that needs the driver.
+
+mod checksum;
+mod context;
+mod driver;
+mod mapping;
+mod memory;
+mod nvrtc;
+mod program;
+mod signature;
+mod stream;
+mod unified;
+
+use std::sync::Arc;
+
+use tensorferry_core::backend::{
+    BoxFuture, Executor, KernelSource, MemoryKind, Platform, Program, Stream,
+};
+use tensorferry_core::transfer::GenericTransferManager;
+use tensorferry_core::{
+    Capabilities, DeviceId, DeviceInfo, DeviceKind, MemoryInfo, PlatformId, Registry, Result,
+};
+
+use self::context::{Card, Context};
+use self::memory::{DeviceAllocator, PinnedAllocator};
+pub use self::nvrtc::portable_ptx;
+use self::unified::UnifiedAllocator;
+
+/// Registers the platform, its transfer manager and its allocators under [`PlatformId::CUDA`].
+pub fn register(registry: &mut Registry) -> Result<()> {
+    let id = PlatformId::CUDA;
+    registry.register_platform(CudaPlatform)?;
+    registry.register_transfer_manager(id, || GenericTransferManager)?;
+    // SAFETY: all allocate in the context of the executor that they are made for.
+    unsafe {
+        registry.register_allocator(id, MemoryKind::Device, |_, e| {
+            DeviceAllocator::new(context_of(&**e)?)
+        })?;
+        registry.register_allocator(id, MemoryKind::Unified, |_, e| {
+            UnifiedAllocator::new(context_of(&**e)?)
+        })?;
+        registry.register_allocator(id, MemoryKind::Pinned, |_, e| {
+            context_of(&**e).map(PinnedAllocator)
+        })
+    }
+}
+
+fn context_of(executor: &dyn Executor) -> Result<Arc<Context>> {
+    Ok(executor.downcast::<CudaExecutor>()?.context.clone())
+}
+
+struct CudaPlatform;
+
+impl Platform for CudaPlatform {
+    fn id(&self) -> PlatformId {
+        PlatformId::CUDA
+    }
+
+    fn devices(&self) -> BoxFuture<'_, Result<Vec<DeviceInfo>>> {
+        let describe = |ordinal| {
+            let id = DeviceId::new(PlatformId::CUDA, ordinal);
+            Ok(DeviceInfo::new(id, Card::get(ordinal)?.name()?, DeviceKind::Hardware))
+        };
+        Box::pin(async move { (0..Card::count()?).map(describe).collect() })
+    }
+
+    fn open(&self, ordinal: usize) -> BoxFuture<'_, Result<Arc<dyn Executor>>> {
+        Box::pin(async move {
+            let context = Context::retain(Card::get(ordinal)?)?;
+            let checksum = Arc::new(checksum::Checksum::new(context.clone())?);
+            Ok(Arc::new(CudaExecutor { context, checksum }) as _)
+        })
+    }
+}
+
+struct CudaExecutor {
+    context: Arc<Context>,
+    checksum: Arc<checksum::Checksum>,
+}
+
+impl Executor for CudaExecutor {
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
+        capabilities.separate_streams = true;
+        capabilities.checksum = true;
+        capabilities.addresses = true;
+        capabilities.shares_host_memory = self.context.card.is_integrated();
+        capabilities
+    }
+
+    fn memory(&self) -> Option<MemoryInfo> {
+        self.context.memory().ok()
+    }
+
+    fn create_stream(&self) -> Result<Box<dyn Stream>> {
+        Ok(Box::new(stream::CudaStream::new(self.context.clone(), self.checksum.clone())?))
+    }
+
+    fn compile(&self, source: &dyn KernelSource) -> Result<Arc<dyn Program>> {
+        Ok(Arc::new(program::CudaProgram::load(self.context.clone(), source.downcast()?)?))
+    }
+
+    fn reaches(&self, peer: &dyn Executor) -> bool {
+        // The driver finds the way: over NVLink or PCIe where it can, or through its own staging.
+        peer.downcast::<Self>().is_ok()
+    }
+}

@@ -1,0 +1,164 @@
+//! A user's kernel, loaded into a context.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{
+    CUdevice_attribute, CUfunction, CUfunction_attribute, CUjit_option, CUmodule, CUstream,
+};
+use tensorferry_core::backend::{Argument, Program, Span};
+use tensorferry_core::{Error, ErrorKind, Result};
+
+use super::context::Context;
+use super::driver::{Handle, call};
+use super::nvrtc::{self, Compiled};
+use super::signature::{self, Signature};
+use crate::Source;
+
+const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
+
+pub(crate) struct CudaProgram {
+    context: Arc<Context>,
+    module: Handle<CUmodule>,
+    function: Handle<CUfunction>,
+    signature: Signature,
+    threads: [u32; 3],
+    shared_memory: u32,
+}
+
+impl CudaProgram {
+    pub fn load(context: Arc<Context>, source: &Source) -> Result<Self> {
+        let (threads, shared_memory) = (source.threads.clone()?, source.shared_memory);
+        let compiled = compile(&context, source)?;
+        let signature = Signature::parse(&compiled.ptx, &source.entry)?;
+        let image = compiled.cubin.map_or_else(
+            || nvrtc::c_string(&compiled.ptx).map(|ptx| ptx.into_bytes_with_nul()),
+            Ok,
+        )?;
+        let module = Handle(context.enter(|| load_module(&image))?);
+        let mut program = Self {
+            context: context.clone(),
+            module,
+            function: Handle(null_mut()),
+            signature,
+            threads,
+            shared_memory,
+        };
+        let (entry, mut limit) = (nvrtc::c_string(&source.entry)?, 0);
+        // SAFETY: the module is loaded, and the name and the results outlive the calls.
+        context.enter(|| unsafe {
+            call!(cuModuleGetFunction(&mut program.function.0, module.0, entry.as_ptr()))?;
+            call!(cuFuncGetAttribute(
+                &mut limit,
+                CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
+                program.function.0
+            ))
+        })?;
+        if !(1..=limit as u128).contains(&threads.map(u128::from).iter().product()) {
+            let message =
+                format!("a block of {threads:?} threads is not within 1 and the limit of {limit}");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        Ok(program)
+    }
+
+    /// # Safety
+    ///
+    /// As for `Stream::launch`, and the context is current.
+    pub unsafe fn launch(
+        &self,
+        stream: CUstream,
+        [x, y, z]: [u32; 3],
+        arguments: &[Argument],
+    ) -> Result<()> {
+        let address = |span: &Option<Span>| u128::from(span.as_ref().map_or(0, Span::address));
+        let value = |argument: &Argument| match argument {
+            Argument::Tensor(tensor) => Ok(address(&tensor.span)),
+            Argument::Tuple(tuple) => Ok(address(&tuple.table)),
+            Argument::Scalar(value) => {
+                Ok(value.as_bytes().iter().rfold(0, |bits, &byte| bits << 8 | u128::from(byte)))
+            }
+            _ => Err(Error::new(ErrorKind::Unsupported, "CUDA cannot pass this kind of argument")),
+        };
+        let mut values = arguments.iter().map(value).collect::<Result<Vec<u128>>>()?;
+        let mut pointers: Vec<*mut c_void> =
+            values.iter_mut().map(|value| std::ptr::from_mut(value).cast()).collect();
+        let ([i, j, k], shared) = (self.threads, self.shared_memory);
+        // SAFETY: `check` matched the values to the parameters, and the source's maker vouched for the rest.
+        unsafe {
+            call!(cuLaunchKernel(
+                self.function.0,
+                x,
+                y,
+                z,
+                i,
+                j,
+                k,
+                shared,
+                stream,
+                pointers.as_mut_ptr(),
+                null_mut()
+            ))
+        }
+    }
+}
+
+fn compile(context: &Context, source: &Source) -> Result<Compiled> {
+    if source.is_ptx {
+        return Ok(Compiled { ptx: source.code.clone(), cubin: None });
+    }
+    let major =
+        context.card.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor =
+        context.card.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    nvrtc::compile(
+        &signature::with_kinds(&source.code, &source.entry),
+        10 * major + minor,
+        &source.options,
+    )
+}
+
+/// The context is current.
+fn load_module(image: &[u8]) -> Result<CUmodule> {
+    let (mut module, mut log) = (null_mut(), vec![0u8; 16 << 10]);
+    let mut options =
+        [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut values =
+        [log.as_mut_ptr().cast::<c_void>(), std::ptr::without_provenance_mut(log.len())];
+    // SAFETY: the image is a whole cubin or ends in a zero, and the log has the size that is given.
+    let loaded = unsafe {
+        call!(cuModuleLoadDataEx(
+            &mut module,
+            image.as_ptr().cast(),
+            2,
+            options.as_mut_ptr(),
+            values.as_mut_ptr()
+        ))
+    };
+    loaded.map(|()| module).map_err(|error| match error.kind() {
+        ErrorKind::Backend => {
+            Error::new(ErrorKind::Compile, format!("{error} {}", nvrtc::text(&log)).trim_end())
+        }
+        _ => error,
+    })
+}
+
+impl Program for CudaProgram {
+    fn check(&self, grid: [u32; 3], arguments: &[Argument]) -> Result<()> {
+        if grid.iter().zip(MAX_GRID).any(|(&count, limit)| count > limit) {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!("a grid of {grid:?} is above the limit of {MAX_GRID:?}"),
+            ));
+        }
+        self.signature.check(arguments)
+    }
+}
+
+impl Drop for CudaProgram {
+    fn drop(&mut self) {
+        // SAFETY: each launch kept the program until it had ended.
+        self.context.clean_up(|| unsafe { call!(cuModuleUnload(self.module.0)) });
+    }
+}

@@ -1,0 +1,110 @@
+//! Managed memory.
+
+use std::ffi::c_int;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use cudarc::driver::sys::{
+    CUdevice, CUdevice_attribute, CUmem_advise, CUmemAttach_flags, CUresult, CUstream,
+};
+use tensorferry_core::backend::{Advice, Allocator, Region, Side, Span};
+use tensorferry_core::{ByteSize, Error, ErrorKind, Result};
+
+use super::context::{Card, Context};
+use super::driver::{self, call};
+use super::memory::Release;
+
+/// In the whole process. The driver counts a page as free until the card first touches it.
+static MANAGED_BYTES: AtomicU64 = AtomicU64::new(0);
+
+pub(crate) struct UnifiedAllocator(Arc<Context>);
+
+impl UnifiedAllocator {
+    pub fn new(context: Arc<Context>) -> Result<Self> {
+        // Without this, as on Windows, the host crashes if it touches any managed memory while any kernel runs.
+        if !context.card.has(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS) {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "the card has no concurrent managed access",
+            ));
+        }
+        Ok(Self(context))
+    }
+}
+
+struct Counted(u64);
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        MANAGED_BYTES.fetch_sub(self.0, Ordering::Relaxed);
+    }
+}
+
+// SAFETY: `cuMemAllocManaged` aligns to 256 bytes, and each region keeps the context alive.
+unsafe impl Allocator for UnifiedAllocator {
+    fn name(&self) -> &str {
+        "cuda-unified"
+    }
+
+    fn allocate(&self, size: u64) -> Result<Region> {
+        // The driver would grant more than there is, and the card can hang on it.
+        let free = self.0.memory()?.free;
+        let within = |managed: u64| managed.checked_add(size).filter(|&total| total <= free);
+        MANAGED_BYTES.fetch_update(Ordering::Relaxed, Ordering::Relaxed, within).map_err(|managed| {
+            let [size, managed, free] = [size, managed, free].map(ByteSize);
+            let message = format!("{size} of unified memory, beside {managed} in use, is more than the card has free, {free}");
+            Error::new(ErrorKind::OutOfMemory, message)
+        })?;
+        let (counted, mut address, flags) =
+            (Counted(size), 0, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32);
+        // SAFETY: `address` outlives the call.
+        self.0.enter(|| unsafe { call!(cuMemAllocManaged(&mut address, size as usize, flags)) })?;
+        let start = NonNull::new(std::ptr::with_exposed_provenance_mut::<u8>(address as usize));
+        let start =
+            start.ok_or_else(|| Error::new(ErrorKind::Backend, "cuMemAllocManaged gave null"))?;
+        // SAFETY: the host can address these `size` bytes, which are freed once, after their last use.
+        unsafe {
+            start.write_bytes(0, size as usize);
+            let free = move || call!(cuMemFree_v2(address));
+            Ok(Region::on_host(start, size, (Release(self.0.clone(), free), counted)))
+        }
+    }
+}
+
+/// # Safety
+///
+/// `span` is managed memory, and its context is current.
+pub(crate) unsafe fn advise(
+    card: Card,
+    stream: CUstream,
+    span: &Span,
+    advice: Advice,
+) -> Result<()> {
+    // CUDA 13's headers have only successors that early CUDA 12 drivers lack. Every driver has these.
+    type Prefetch = unsafe extern "C" fn(u64, usize, CUdevice, CUstream) -> CUresult;
+    type Advise = unsafe extern "C" fn(u64, usize, c_int, CUdevice) -> CUresult;
+    const HOST: CUdevice = -1;
+    let device = |side| if side == Side::Host { HOST } else { card.0 };
+    let missing =
+        |error| Error::new(ErrorKind::Unsupported, format!("the driver takes no advice: {error}"));
+    let (library, address, len) = (driver::start()?, span.address(), span.size() as usize);
+    let (kind, side) = match advice {
+        Advice::Prefer(side) => (CUmem_advise::CU_MEM_ADVISE_SET_PREFERRED_LOCATION, side),
+        Advice::ReadMostly => (CUmem_advise::CU_MEM_ADVISE_SET_READ_MOSTLY, Side::Device),
+        // SAFETY: this is the function's type, and the caller vouches for the span.
+        Advice::Prefetch(side) => unsafe {
+            let prefetch = library.get::<Prefetch>("cuMemPrefetchAsync").map_err(missing)?;
+            return driver::check(
+                "cuMemPrefetchAsync",
+                prefetch(address, len, device(side), stream),
+            );
+        },
+        _ => return Ok(()),
+    };
+    // SAFETY: as above.
+    unsafe {
+        let advise = library.get::<Advise>("cuMemAdvise").map_err(missing)?;
+        driver::check("cuMemAdvise", advise(address, len, kind as c_int, device(side)))
+    }
+}

@@ -1,0 +1,20 @@
+//! Kernels, and the computations that run them on tensors and variables.
+//!
+//! There is one way to run a kernel: a [`Launch`] builds a [`Computation`] of one step, and runs it
+//! through a [`LaunchContext`].
+
+mod computation;
+mod context;
+mod kernel;
+mod plain;
+mod run;
+mod steps;
+mod variable;
+
+pub use computation::{
+    Computation, ComputationBuilder, Parameter, ScalarSlot, Slot, StepBuilder, VariableSlot,
+};
+pub use context::{LaunchArgument, LaunchContext};
+pub use kernel::{IntoGrid, Kernel};
+pub use plain::Launch;
+pub use variable::Variable;

@@ -1,0 +1,277 @@
+//! One run of a computation, from its arguments to its commit.
+//!
+//! Up to the *deciding step*, a run writes only tensors that nobody else has, so it can be refused,
+//! dropped or started over. That step is the first to write a user's tensor in place, or else the
+//! last. It is queued and committed within one poll. The steps after it can no longer be called
+//! off: their tensors are promised, and if they have to wait, a task queues them.
+
+use futures_lite::future::{poll_once, yield_now};
+
+use super::computation::{Operand, Origin};
+use super::steps::{Content, Steps};
+use super::variable::Locked;
+use super::{LaunchArgument, LaunchContext, Parameter, Variable};
+use crate::error::{Error, ErrorKind, Result};
+use crate::shape::Tree;
+use crate::swap::{Pins, Promise};
+use crate::tensor::{Tensor, Value};
+
+/// A donor's or a variable's own handle, and the run's.
+const SOLE_HANDLES: usize = 2;
+
+/// A tensor that the run replaces.
+struct Donation {
+    place: usize,
+    argument: usize,
+    in_place: bool,
+}
+
+pub(super) async fn run(mut context: LaunchContext<'_>) -> Result<Tree<Tensor>> {
+    check_signature(&context)?;
+    loop {
+        if let Some(results) = attempt(&mut context).await? {
+            return Ok(results);
+        }
+        yield_now().await;
+    }
+}
+
+/// `None` if another thread got to a variable first.
+async fn attempt(context: &mut LaunchContext<'_>) -> Result<Option<Tree<Tensor>>> {
+    let (mut steps, watched) = bind(context)?;
+    steps.check()?;
+    for place in 0..steps.contents.len() {
+        if let (Some(tensor), Origin::Parameter(_) | Origin::Constant(_)) =
+            (steps.tensor(place), origin(&steps, place))
+        {
+            tensor.0.storage.promise_settled().await;
+        }
+    }
+    let donations = take_donations(context, &mut steps).await?;
+    let is_in_place = |operand: &Operand| matches!(*operand, Operand::Update(place) if donations.iter().any(|d| d.in_place && d.place == place));
+    let first_in_place =
+        (0..steps.count()).find(|&index| steps.step(index).operands.iter().any(is_in_place));
+    let deciding = first_in_place.or(steps.count().checked_sub(1));
+    let rest = deciding.map_or(0, |index| index + 1)..steps.count();
+
+    let mut deciding_step = None;
+    if let Some(index) = deciding {
+        steps.queue(0..index).await?;
+        deciding_step = Some((index, steps.acquire(index).await?));
+        steps.check_memory(rest.clone())?;
+    }
+    let Some(promise) = commit(context, &steps, &watched, &donations, deciding_step)? else {
+        return Ok(None);
+    };
+    let results = steps.computation.0.results.map(|&place| kept(&steps, place));
+    if let Some((promise, index)) = promise.zip(deciding) {
+        let tasks = steps.device().swap().tasks.clone();
+        steps.release(index);
+        let mut finishing = Box::pin(async move {
+            let outcome = steps.queue(rest).await;
+            // Whoever waits for the promise must find the run's handles gone.
+            let stream = steps.stream.clone();
+            drop(steps);
+            let streams = &stream.device().swap().link.streams;
+            promise.settle(outcome.err().inspect(|error| streams.report(stream.id(), error)));
+            Ok(())
+        });
+        if poll_once(&mut finishing).await.is_none() {
+            tasks.spawn(finishing);
+        }
+    }
+    Ok(Some(results))
+}
+
+fn origin(steps: &Steps, place: usize) -> &Origin {
+    &steps.computation.0.places[place].origin
+}
+
+fn kept(steps: &Steps, place: usize) -> Tensor {
+    steps.tensor(place).expect("what outlives the steps is a tensor, and is not released").clone()
+}
+
+fn variables<'c>(context: &'c LaunchContext<'_>) -> impl Iterator<Item = &'c Variable> {
+    context.arguments.iter().filter_map(|argument| match argument {
+        LaunchArgument::Variable(variable) => Some(*variable),
+        _ => None,
+    })
+}
+
+/// Each variable parameter's place, with the variable that it is given.
+fn variable_places<'c>(
+    context: &'c LaunchContext<'_>,
+) -> impl Iterator<Item = (usize, &'c Variable)> {
+    let places = context.computation.0.places.iter().enumerate();
+    places.filter_map(|(index, place)| match place.origin {
+        Origin::Parameter(argument) => match context.arguments[argument] {
+            LaunchArgument::Variable(variable) => Some((index, variable)),
+            _ => None,
+        },
+        _ => None,
+    })
+}
+
+fn check_signature(context: &LaunchContext<'_>) -> Result<()> {
+    let (device, parameters) = (&context.device, context.computation.parameters());
+    if context.arguments.len() != parameters.len() {
+        let (given, taken) = (context.arguments.len(), parameters.len());
+        return Err(Error::invalid(format!(
+            "the computation takes {taken} arguments, {parameters:?}, but has {given}"
+        )));
+    }
+    if let Some(stream) = &context.stream {
+        device.check_is(stream.device(), "the stream")?;
+    }
+    for (index, (argument, &parameter)) in context.arguments.iter().zip(parameters).enumerate() {
+        let (kind, owner) = match argument {
+            LaunchArgument::Input(tensor) => (Parameter::Input, tensor.device()),
+            LaunchArgument::Donated(tensor) => (Parameter::Donated, tensor.device()),
+            LaunchArgument::Mutable(tensor) => (Parameter::Donated, tensor.device()),
+            LaunchArgument::Tuple(tuple) => (Parameter::Tuple, tuple.device()),
+            LaunchArgument::Variable(variable) => (Parameter::Variable, variable.device()),
+            LaunchArgument::Scalar(_) => (Parameter::Scalar, device),
+        };
+        if kind != parameter {
+            return Err(Error::invalid(format!(
+                "argument {index} is {kind:?}, but its parameter is {parameter:?}"
+            )));
+        }
+        device.check_is(owner, format_args!("argument {index}"))?;
+    }
+    let places = &context.computation.0.places;
+    let written = variable_places(context).filter(|&(place, _)| places[place].is_written());
+    let mut written: Vec<_> = written.map(|(_, variable)| variable.identity()).collect();
+    written.sort_unstable();
+    if written.windows(2).any(|pair| pair[0] == pair[1]) {
+        return Err(Error::invalid("one variable is given for two parameters that both write it"));
+    }
+    Ok(())
+}
+
+/// Fills the places, from one snapshot of all variables. A run that writes any may commit only if
+/// those that it reads are still at the versions that this returns.
+fn bind(context: &LaunchContext<'_>) -> Result<(Steps, Vec<(Variable, u64)>)> {
+    let (device, graph) = (&context.device, &context.computation.0);
+    let programs =
+        graph.steps.iter().map(|step| step.kernel.program(device)).collect::<Result<_>>()?;
+    let mut contents = Vec::with_capacity(graph.places.len());
+    let mut locked = Locked::new(variables(context));
+    for place in &graph.places {
+        contents.push(match &place.origin {
+            Origin::Output(layout) => {
+                Content::Tensor(Tensor::new(Value::blank(device.clone(), layout.clone())))
+            }
+            Origin::Constant(tensor) => device
+                .check_is(tensor.device(), "a constant")
+                .map(|()| Content::Tensor(tensor.clone()))?,
+            Origin::Parameter(index) => match &context.arguments[*index] {
+                LaunchArgument::Input(tensor) => Content::Tensor((*tensor).clone()),
+                LaunchArgument::Donated(tensor) => Content::Tensor((**tensor).clone()),
+                LaunchArgument::Mutable(tensor) => Content::Tensor(tensor.0.clone()),
+                LaunchArgument::Tuple(tuple) => Content::Tuple((*tuple).into()),
+                LaunchArgument::Scalar(value) => Content::Scalar(*value),
+                LaunchArgument::Variable(_) if !place.is_read => Content::Nothing,
+                LaunchArgument::Variable(variable) => {
+                    let absent = || {
+                        Error::invalid(format!(
+                            "argument {index} is read, but is an uninitialised variable"
+                        ))
+                    };
+                    Content::Tensor(locked.state(variable).value.clone().ok_or_else(absent)?)
+                }
+            },
+        });
+    }
+    let writes = variable_places(context).any(|(place, _)| graph.places[place].is_written());
+    let read = variable_places(context).filter(|&(place, _)| writes && graph.places[place].is_read);
+    let watched =
+        read.map(|(_, variable)| (variable.clone(), locked.state(variable).version)).collect();
+    drop(locked);
+    let stream = context.stream.clone().unwrap_or_else(|| device.stream());
+    let steps = Steps { contents, programs, computation: context.computation.clone(), stream };
+    for (place, variable) in variable_places(context) {
+        if let Some(value) = graph.places[place].assigned.and_then(|value| steps.tensor(value)) {
+            value
+                .layout()
+                .check_dtype(variable.dtype())
+                .map_err(|error| error.context("a variable keeps its dtype"))?;
+        }
+    }
+    Ok((steps, watched))
+}
+
+/// Decides for each updated argument whether it is written in place, and copies the others.
+async fn take_donations(context: &LaunchContext<'_>, steps: &mut Steps) -> Result<Vec<Donation>> {
+    let mut donations = Vec::new();
+    for (index, place) in context.computation.0.places.iter().enumerate() {
+        let (Origin::Parameter(argument), true) = (&place.origin, place.is_updated) else {
+            continue;
+        };
+        let Some(tensor) = steps.tensor(index) else { continue };
+        let is_mutable = matches!(context.arguments[*argument], LaunchArgument::Mutable(_));
+        if tensor.handles() > SOLE_HANDLES {
+            // An earlier run that has steps left holds handles too, and those do not count.
+            steps.device().swap().promises_settled().await;
+        }
+        let in_place = is_mutable || tensor.handles() == SOLE_HANDLES;
+        if !in_place && context.strict {
+            let message = format!(
+                "argument {argument}, {tensor:?}, has other handles, so donating it needs a copy"
+            );
+            return Err(Error::new(ErrorKind::Shared, message));
+        }
+        donations.push(Donation { place: index, argument: *argument, in_place });
+    }
+    for donation in donations.iter().filter(|donation| !donation.in_place) {
+        let copy = kept(steps, donation.place).copy().await?.freeze();
+        steps.contents[donation.place] = Content::Tensor(copy);
+    }
+    Ok(donations)
+}
+
+/// Queues the deciding step and publishes the run's updates, with its variables locked. `None` if
+/// they have changed. Otherwise it holds the promise for the steps that are left, if any are.
+fn commit(
+    context: &mut LaunchContext<'_>,
+    steps: &Steps,
+    watched: &[(Variable, u64)],
+    donations: &[Donation],
+    deciding_step: Option<(usize, Pins)>,
+) -> Result<Option<Option<Promise>>> {
+    let mut locked = Locked::new(variables(context));
+    // Another thread may have taken a snapshot since, or queued a read of one.
+    let is_still_sole = |donation: &Donation| {
+        let is_variable =
+            matches!(context.arguments[donation.argument], LaunchArgument::Variable(_));
+        !(is_variable && donation.in_place)
+            || steps.tensor(donation.place).is_some_and(|t| t.handles() == SOLE_HANDLES)
+    };
+    let is_current =
+        watched.iter().all(|(variable, version)| locked.state(variable).version == *version);
+    if !is_current || !donations.iter().all(is_still_sole) {
+        return Ok(None);
+    }
+    let mut promise = None;
+    if let Some((index, mut pins)) = deciding_step {
+        if !watched.is_empty() && !pins.refresh() {
+            return Ok(None);
+        }
+        steps.submit(index, pins)?;
+        promise = (index + 1 < steps.count())
+            .then(|| Promise::new(steps.device().swap(), steps.written_from(index + 1)));
+    }
+    for (index, variable) in variable_places(context) {
+        let place = &steps.computation.0.places[index];
+        if let Some(value) = place.assigned.or(place.is_updated.then_some(index)) {
+            locked.assign(variable, kept(steps, value));
+        }
+    }
+    drop(locked);
+    for donation in donations {
+        if let LaunchArgument::Donated(donor) = &mut context.arguments[donation.argument] {
+            **donor = kept(steps, donation.place);
+        }
+    }
+    Ok(Some(promise))
+}

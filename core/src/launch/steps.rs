@@ -1,0 +1,184 @@
+//! Turns a computation's places into kernel arguments, and queues its steps.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::Computation;
+use super::computation::{Operand, Step};
+use crate::backend::{Argument, COPY_ALIGNMENT, Program, Span, TensorArgument, TupleArgument};
+use crate::device::{ComputeStream, Device};
+use crate::error::Result;
+use crate::order::Operation;
+use crate::shape::{Scalar, Tree};
+use crate::swap::{Access, Pins, Storage};
+use crate::tensor::{Lease, Tensor, Tuple};
+
+/// What a place holds during one run.
+pub(super) enum Content {
+    Tensor(Tensor),
+    Tuple(TupleLeases),
+    Scalar(Scalar),
+    /// A variable that is only assigned, or a tensor after its last use.
+    Nothing,
+}
+
+/// A run's own leases on a tuple, which the user may drop while steps are left.
+pub(super) struct TupleLeases {
+    /// The root's comes first.
+    tables: Vec<Lease>,
+    leaves: Tree<Lease>,
+}
+
+impl From<&Tuple> for TupleLeases {
+    fn from(tuple: &Tuple) -> Self {
+        let tables = tuple.with_nested().into_iter().map(|tuple| tuple.table.clone()).collect();
+        Self { tables, leaves: tuple.leases().map(|&lease| lease.clone()) }
+    }
+}
+
+/// Everything that a run's steps need. It borrows nothing, so a task can finish it.
+pub(super) struct Steps {
+    pub contents: Vec<Content>,
+    pub programs: Vec<Arc<dyn Program>>,
+    pub computation: Computation,
+    pub stream: ComputeStream,
+}
+
+impl Steps {
+    pub fn device(&self) -> &Device {
+        self.stream.device()
+    }
+
+    pub fn count(&self) -> usize {
+        self.programs.len()
+    }
+
+    pub fn step(&self, index: usize) -> &Step {
+        &self.computation.0.steps[index]
+    }
+
+    pub fn tensor(&self, place: usize) -> Option<&Tensor> {
+        match &self.contents[place] {
+            Content::Tensor(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+
+    /// Refuses what can be known to fail, before any step is queued.
+    pub fn check(&self) -> Result<()> {
+        for (index, program) in self.programs.iter().enumerate() {
+            let step = self.step(index);
+            let checked = program.check(step.grid, &self.arguments(index, &|_| None));
+            checked.map_err(|error| step.kernel.blame(error))?;
+        }
+        Ok(())
+    }
+
+    /// Refuses steps whose tensors have failed, or cannot be on the device together now.
+    pub fn check_memory(&self, steps: Range<usize>) -> Result<()> {
+        steps.into_iter().try_for_each(|index| {
+            let checked = self.device().swap().check_acquirable(&self.needs(index));
+            checked.map_err(|error| self.step(index).kernel.blame(error))
+        })
+    }
+
+    /// The tensors that the steps from `first` on write.
+    pub fn written_from(&self, first: usize) -> impl Iterator<Item = &Storage> {
+        let needs = (first..self.count()).flat_map(|index| self.needs(index));
+        needs.filter(|(_, access)| *access != Access::Read).map(|(storage, _)| storage)
+    }
+
+    /// The run has waited for others' promises, so any that is left is its own.
+    pub async fn acquire(&self, index: usize) -> Result<Pins> {
+        let pins =
+            self.device().swap().acquire_promised(&self.needs(index), self.stream.id()).await;
+        pins.map_err(|error| self.step(index).kernel.blame(error))
+    }
+
+    pub fn submit(&self, index: usize, mut pins: Pins) -> Result<()> {
+        let (step, program) = (self.step(index), &self.programs[index]);
+        if step.grid.contains(&0) {
+            return Ok(());
+        }
+        let arguments = self.arguments(index, &|storage| pins.block(storage).cloned());
+        let operation = Operation { keep: Some(Arc::new(program.clone())), ..Operation::default() };
+        // SAFETY: the program is this device's and has checked the arguments. They are pinned, and
+        // those that it writes have no other user.
+        let work = pins.submit(self.stream.id(), operation, |stream| unsafe {
+            stream.launch(program, step.grid, &arguments)
+        });
+        work.check().map_err(|error| step.kernel.blame(error))
+    }
+
+    /// Queues steps one by one, and frees each intermediate tensor after its last use.
+    pub async fn queue(&mut self, steps: Range<usize>) -> Result<()> {
+        for index in steps {
+            let pins = self.acquire(index).await?;
+            self.submit(index, pins)?;
+            self.release(index);
+        }
+        Ok(())
+    }
+
+    pub fn release(&mut self, index: usize) {
+        let graph = &self.computation.0;
+        for place in graph.steps[index].operands.iter().filter_map(|operand| operand.place()) {
+            if graph.places[place].last_use == index {
+                self.contents[place] = Content::Nothing;
+            }
+        }
+    }
+
+    fn needs(&self, index: usize) -> SmallVec<[(&Storage, Access); 6]> {
+        let mut needs = SmallVec::new();
+        for &operand in &self.step(index).operands {
+            let (place, access) = match operand {
+                Operand::Read(place) => (place, Access::Read),
+                Operand::Update(place) => (place, Access::Update),
+                Operand::Create(place) => (place, Access::Overwrite),
+                Operand::Scalar(_) => continue,
+            };
+            match &self.contents[place] {
+                Content::Tensor(tensor) => needs.push((&tensor.0.storage, access)),
+                Content::Tuple(tuple) => {
+                    let leases = tuple.tables.iter().chain(tuple.leaves.leaves());
+                    needs.extend(leases.map(|lease| (&lease.tensor.0.storage, Access::Read)));
+                }
+                Content::Scalar(_) | Content::Nothing => {}
+            }
+        }
+        needs
+    }
+
+    fn arguments(
+        &self,
+        index: usize,
+        block: &dyn Fn(&Storage) -> Option<Span>,
+    ) -> SmallVec<[Argument; 6]> {
+        let describe = |tensor: &Tensor, writable| {
+            let (dtype, shape, size) = (tensor.dtype(), tensor.shape().clone(), tensor.size());
+            let span = block(&tensor.0.storage)
+                .map(|block| block.into_part(0, size.next_multiple_of(COPY_ALIGNMENT)));
+            TensorArgument { dtype, shape, size, writable, span }
+        };
+        let marshal = |&operand: &Operand| {
+            let (place, writable) = match operand {
+                Operand::Scalar(value) => return Argument::Scalar(value),
+                Operand::Read(place) => (place, false),
+                Operand::Update(place) | Operand::Create(place) => (place, true),
+            };
+            match &self.contents[place] {
+                Content::Tensor(tensor) => Argument::Tensor(describe(tensor, writable)),
+                Content::Scalar(value) => Argument::Scalar(*value),
+                Content::Tuple(tuple) => Argument::Tuple(TupleArgument {
+                    table: describe(&tuple.tables[0].tensor, false).span,
+                    leaves: tuple.leaves.map(|lease| describe(&lease.tensor, false)),
+                }),
+                Content::Nothing => unreachable!("a place is filled until its last use"),
+            }
+        };
+        self.step(index).operands.iter().map(marshal).collect()
+    }
+}

@@ -1,0 +1,47 @@
+//! Tensors in memory that was allocated elsewhere.
+
+use super::{Origin, Tensor, Value};
+use crate::backend::{COPY_ALIGNMENT, Region};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::shape::{DType, IntoShape, Layout};
+use crate::swap::Storage;
+
+impl Device {
+    /// Makes a tensor of the first bytes of `region`, and takes ownership of it.
+    ///
+    /// The region's size is the tensor's allocated size. It covers the elements, padded to 4
+    /// bytes, and is aligned to 4 bytes and to the element. Its [deleter](Region::with_deleter)
+    /// runs exactly once: after the last device work on the tensor, or now if this fails.
+    ///
+    /// The tensor is outside the budget, and is never evicted.
+    ///
+    /// # Safety
+    ///
+    /// This device's streams can use the region as device memory, which on the CPU means that it
+    /// is made with [`Region::on_host`]. All writes to it have ended, and nothing else uses it
+    /// until its deleter runs.
+    pub unsafe fn adopt(
+        &self,
+        region: Region,
+        dtype: DType,
+        shape: impl IntoShape,
+    ) -> Result<Tensor> {
+        let (layout, span) = (Layout::new(dtype, shape)?, region.span());
+        let (padded, allocated) = (layout.size().next_multiple_of(COPY_ALIGNMENT), span.size());
+        if allocated < padded {
+            let message = format!(
+                "{layout} takes {padded} bytes with its padding, but the memory has {allocated} bytes"
+            );
+            return Err(Error::new(ErrorKind::OutOfBounds, message));
+        }
+        let alignment = (dtype.bits() / 8).clamp(COPY_ALIGNMENT, 8);
+        if !span.address().is_multiple_of(alignment) {
+            return Err(Error::invalid(format!(
+                "{layout} needs memory that is aligned to {alignment} bytes"
+            )));
+        }
+        let storage = Storage::fixed(self.swap(), layout.size(), span, None);
+        Ok(Tensor::new(Value { storage, layout, origin: Origin::Foreign, device: self.clone() }))
+    }
+}
