@@ -32,7 +32,8 @@ def messages(dtype: Any) -> Iterator[tuple[bytes, Array]]:
         size = int(np.prod(shape)) * kind.itemsize
         array = random.integers(limit, size=size, dtype=np.uint8).view(kind).reshape(shape)
         yield tf.make_tensor_proto(array).SerializeToString(), array
-        yield tf.io.serialize_tensor(tf.constant(array)).numpy(), array
+        if not dtype.name.startswith(("float8", "float4")):
+            yield tf.io.serialize_tensor(tf.constant(array)).numpy(), array
     one = np.array([-3 + 2j if kind.kind == "c" else -3]).astype(kind)
     for typed in [(), (5,)]:
         yield tf.make_tensor_proto(one, shape=typed).SerializeToString(), np.resize(one, typed)
@@ -46,10 +47,20 @@ def packed(array: Array) -> bytes:
     return (nibbles[::2] | nibbles[1::2] << 4).tobytes()
 
 
+def parsed_by_the_runtime(message: bytes, dtype: Any) -> Array:
+    """Through a constant in a graph, since the parsing operation lacks the narrow floats."""
+    graph = tf.compat.v1.GraphDef()
+    node = graph.node.add(name="value", op="Const")
+    node.attr["dtype"].type = dtype.as_datatype_enum
+    node.attr["value"].tensor.ParseFromString(message)
+    load = tf.function(lambda: tf.import_graph_def(graph, return_elements=["value:0"])[0])
+    return np.asarray(load().numpy())
+
+
 def agrees(path: Path, dtype: Any, expected: Array, line: str) -> bool:
     ours, dead = Path(f"{path}.out").read_bytes(), Path(f"{path}.dead").read_bytes()
-    parsed = [tf.make_ndarray(TensorProto.FromString(ours)), tf.io.parse_tensor(ours, dtype).numpy()]
-    empty = tf.io.parse_tensor(dead, dtype)
+    parsed = [tf.make_ndarray(TensorProto.FromString(ours)), parsed_by_the_runtime(ours, dtype)]
+    empty = parsed_by_the_runtime(dead, dtype)
     return (
         line.startswith(f"{crc32c.crc32c(packed(expected)):08x}")
         and all(np.asarray(array).tobytes() == expected.tobytes() for array in parsed)

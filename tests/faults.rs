@@ -5,6 +5,7 @@ mod support;
 use support::rigged::{Call, Rig};
 use support::{assert_fails, assert_holds, noise, noisy};
 use tensorferry::ErrorKind::{Backend, DeviceLost, OutOfMemory};
+use tensorferry::transfer::{Download, TransferManager, Upload};
 use tensorferry::{DType, Direction, ErrorKind, MIB, Options, Result, Source};
 
 /// Faults that a call returns, and faults that only its event shows.
@@ -143,4 +144,26 @@ fn a_source_that_panics_is_an_error() {
     let rig = Rig::new(Options::new().budget(8 * MIB));
     assert_fails(rig.device.load(Panics, DType::U8, [8 * MIB]).wait(), Backend, &["past the end"]);
     assert_holds(&noisy(&rig.device, 8 * MIB, 1).0, &noise(8 * MIB, 1));
+}
+
+#[test]
+fn a_manager_cannot_hide_a_failed_batch() {
+    struct Swallows;
+    impl TransferManager for Swallows {
+        fn upload(&self, upload: Upload<'_>) -> Result<()> {
+            upload.through_staging().or(Ok(()))
+        }
+
+        fn download(&self, download: Download<'_, '_>) -> Result<()> {
+            download.through_staging().or(Ok(()))
+        }
+    }
+    let rig = Rig::with_manager(u64::MAX, || Swallows, Options::new());
+    let (tensor, bytes) = noisy(&rig.device, 8 * MIB, 1);
+    rig.fail_later(Call::ToHost, 1, Backend);
+    assert_fails(tensor.to_bytes().wait().map(drop), Backend, &["injected"]);
+    let mut tensor = tensor.try_into_mut().unwrap();
+    rig.refuse(Call::ToDevice, 0, Backend);
+    assert_fails(tensor.write_bytes(0, &[0; 4]).wait(), Backend, &["injected"]);
+    assert_holds(&tensor.freeze(), &bytes);
 }

@@ -9,7 +9,7 @@ use tensorferry::backend::{
     Allocator, Argument, BoxFuture, Event, Executor, HostAllocator, KernelSource, MemoryKind,
     Platform, Program, Region, Signal, Span, Stream,
 };
-use tensorferry::transfer::GenericTransferManager;
+use tensorferry::transfer::{GenericTransferManager, TransferManager};
 use tensorferry::{
     Capabilities, Device, DeviceInfo, Error, ErrorKind, Options, PlatformId, Registry, Result,
 };
@@ -72,11 +72,19 @@ impl Rig {
 
     /// A device that does not tell its memory, and has only `bytes` of it.
     pub fn with_card_of(bytes: u64, options: Options) -> Self {
+        Self::with_manager(bytes, || GenericTransferManager, options)
+    }
+
+    pub fn with_manager<M: TransferManager>(
+        bytes: u64,
+        manager: fn() -> M,
+        options: Options,
+    ) -> Self {
         let levers = Arc::new(Levers { free_memory: bytes.into(), ..Levers::default() });
         let (id, mut registry) = (PlatformId::CPU, Registry::new());
         let cpu = tensorferry::registry().platform(id).unwrap().clone();
         registry.register_platform(Rigged(cpu, levers.clone())).unwrap();
-        registry.register_transfer_manager(id, || GenericTransferManager).unwrap();
+        registry.register_transfer_manager(id, manager).unwrap();
         for kind in [MemoryKind::Device, MemoryKind::Pinned] {
             let levers = levers.clone();
             // SAFETY: the CPU's streams use any host memory.

@@ -1,4 +1,4 @@
-//! A card can hang on much managed memory, so these hold 12 MiB of it between them.
+//! A card can hang on much managed memory, so these hold under 8 MiB of it between them.
 
 use tensorferry_core::{Advice, DType, ErrorKind, KIB, MIB, Side};
 

@@ -1,0 +1,138 @@
+//! What one real card cannot show, or must not be put through, on a mock of the CUDA driver.
+
+#![cfg(target_os = "linux")]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::path::Path;
+use std::process::Command;
+
+use support::{assert_fails, noise, noisy};
+use tensorferry::{DType, Device, ErrorKind, Kernel, MIB, Options, cuda};
+
+/// Builds the mock, and runs the calling test again in a process that loads it.
+fn with_mock(mode: &str, test: impl FnOnce()) {
+    if std::env::var_os("MOCK_CUDA").is_some() {
+        return test();
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/mock_driver/libcuda.rs");
+    let mut rustc = Command::new(std::env::var_os("RUSTC").unwrap_or("rustc".into()));
+    rustc.args(["--edition=2024", "--crate-type=cdylib", "-Dwarnings"]).arg(source);
+    assert!(rustc.arg("-o").arg(folder.path().join("libcuda.so")).status().unwrap().success());
+
+    let mut rerun = Command::new(std::env::current_exe().unwrap());
+    rerun.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]);
+    let output =
+        rerun.env("MOCK_CUDA", mode).env("LD_LIBRARY_PATH", folder.path()).output().unwrap();
+    let text =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap()).concat();
+    assert!(
+        output.status.success() && text.contains(" 1 passed") && !text.contains("panicked"),
+        "{text}"
+    );
+}
+
+fn card(name: &str, budget: u64) -> Device {
+    let device = tensorferry::open(Options::new().device(name).budget(budget)).wait().unwrap();
+    assert_eq!(device.info().name(), "Mock");
+    device
+}
+
+fn assert_passed_over(why: &str) {
+    assert_fails(
+        tensorferry::open(Options::new().device("cuda")).wait(),
+        ErrorKind::Unavailable,
+        &[why],
+    );
+    let device = tensorferry::open(Options::new()).wait().unwrap();
+    assert!(device.passed_over()[0].to_string().contains(why), "{:?}", device.passed_over());
+}
+
+#[test]
+fn an_old_driver_is_passed_over() {
+    with_mock("old", || assert_passed_over("CUDA 11.8"));
+}
+
+#[test]
+fn a_stub_library_is_passed_over() {
+    with_mock("stub", || assert_passed_over("STUB_LIBRARY"));
+}
+
+#[test]
+fn two_cards_copy_directly() {
+    with_mock("", || {
+        let (first, second) = (card("cuda:0", 32 * MIB), card("cuda:1", 32 * MIB));
+        let (tensor, bytes) = noisy(&first, 5 * MIB + 1, 1);
+        let there = tensor.copy_to(&second).wait().unwrap();
+        let back = there.copy_to(&first).wait().unwrap();
+        let (one, other) = (first.stats(), second.stats());
+        assert_eq!([one.bytes_to_host, other.bytes_to_host, other.bytes_to_device], [0; 3]);
+        assert!(
+            there.to_bytes().wait().unwrap() == bytes && back.to_bytes().wait().unwrap() == bytes
+        );
+    });
+}
+
+#[test]
+fn a_card_and_the_cpu_copy_through_the_host() {
+    with_mock("", || {
+        let (card, cpu) = (
+            card("cuda:1", 48 * MIB),
+            tensorferry::open(Options::new().device("cpu")).wait().unwrap(),
+        );
+        let (tensor, bytes) = noisy(&cpu, 40 * MIB + 3, 1);
+        let back = tensor.copy_to(&card).wait().unwrap().copy_to(&cpu).wait().unwrap();
+        support::assert_holds(&back, &bytes);
+    });
+}
+
+#[test]
+fn more_unified_memory_than_the_card_has_free_is_refused() {
+    with_mock("", || {
+        let device = card("cuda:0", 1024 * MIB);
+        let unified = |size: u64| device.alloc_unified(DType::U8, [size], 1).wait();
+        assert_fails(unified(65 * MIB), ErrorKind::OutOfMemory, &["65 MiB", "64 MiB"]);
+        let first = unified(40 * MIB).unwrap();
+        assert_fails(unified(40 * MIB), ErrorKind::OutOfMemory, &["beside 40 MiB"]);
+        assert_eq!(device.stats().unified, 40 * MIB);
+        drop(first);
+        unified(40 * MIB).unwrap();
+    });
+}
+
+#[test]
+fn a_card_that_cannot_map_memory_and_runs_out_evicts() {
+    with_mock("", || {
+        let device = card("cuda:0", 1024 * MIB);
+        let tensors = [1, 2, 3, 4].map(|seed| noisy(&device, 30 * MIB, seed).0);
+        assert!(device.stats().evictions >= 2);
+        for (tensor, seed) in tensors.iter().zip(1..) {
+            assert!(
+                tensor
+                    .lease()
+                    .wait()
+                    .unwrap()
+                    .tensor()
+                    .rows(1..)
+                    .wait()
+                    .unwrap()
+                    .to_bytes()
+                    .wait()
+                    .unwrap()
+                    == noise(30 * MIB, seed)[1..]
+            );
+        }
+    });
+}
+
+#[test]
+fn a_missing_nvrtc_is_named() {
+    with_mock("", || {
+        // SAFETY: it is never launched.
+        let kernel = Kernel::new("k").with(unsafe { cuda::Source::c("", "k", 1) });
+        // Where a toolkit is installed, the error is that its NVRTC does not know the mock's card.
+        assert_fails(kernel.compile(&card("cuda", MIB)), ErrorKind::Unavailable, &["NVRTC"]);
+    });
+}
