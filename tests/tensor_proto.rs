@@ -25,6 +25,12 @@ fn too_few_values_repeat_the_last_and_none_are_zeros() {
 }
 
 #[test]
+fn repeated_4_bit_values_leave_the_spare_bits_zero() {
+    let message = [0x08, 33, 0x12, 4, 0x12, 2, 0x08, 5, 0x92, 0x01, 1, 0x0d];
+    assert_holds(&decode(&cpu(), &message).wait().unwrap(), &[0xdd, 0xdd, 0x0d]);
+}
+
+#[test]
 fn a_dead_tensor_gives_its_dtype_and_shape_and_copies_nothing() {
     let device = cpu();
     assert_eq!(encode_dead(&device.upload([7i32; 5], [5]).wait().unwrap()).unwrap(), FIVE_INTS);

@@ -179,12 +179,14 @@ fn parse(message: &[u8]) -> Result<(DType, Shape, Repeating)> {
     let mut last = given.rchunks(width).next().map_or(vec![0], <[u8]>::to_vec);
     if dtype == DType::F4 {
         let nibble = last[0] & 0xF;
-        let fill = if given.len() as u64 == size { 0 } else { nibble };
-        given =
-            given.chunks(2).map(|pair| pair[0] & 0xF | pair.get(1).unwrap_or(&fill) << 4).collect();
+        given = given
+            .chunks(2)
+            .map(|pair| pair[0] & 0xF | pair.get(1).unwrap_or(&nibble) << 4)
+            .collect();
         last = vec![nibble * 0x11];
     }
-    Ok((dtype, shape, Repeating { given, last }))
+    let half_byte = (dtype == DType::F4 && size % 2 == 1).then_some(size / 2);
+    Ok((dtype, shape, Repeating { given, last, half_byte }))
 }
 
 fn typed_values(proto: Proto, dtype: DType) -> Vec<u8> {
@@ -216,6 +218,8 @@ fn typed_values(proto: Proto, dtype: DType) -> Vec<u8> {
 struct Repeating {
     given: Vec<u8>,
     last: Vec<u8>,
+    /// Where an odd number of 4-bit values ends. The spare bits are zero, so equal tensors have equal bytes.
+    half_byte: Option<u64>,
 }
 
 impl Source for Repeating {
@@ -227,6 +231,11 @@ impl Source for Repeating {
         tail.iter_mut()
             .zip(self.last.iter().cycle().skip(phase))
             .for_each(|(byte, value)| *byte = *value);
+        if let Some(byte) =
+            self.half_byte.and_then(|at| buffer.get_mut(at.checked_sub(offset)? as usize))
+        {
+            *byte &= 0xF;
+        }
         Ok(())
     }
 }
