@@ -106,6 +106,32 @@ fn a_committed_update_is_never_read_before_its_step_is_queued() {
 }
 
 #[test]
+fn a_write_waits_for_a_committed_run_that_has_yet_to_read() {
+    let rig = Rig::new(Options::new().budget(2 * MIB));
+    let copy = Kernel::new("copy").with(cpu::Source::new(|call| {
+        call.output_bytes(1)?.copy_from_slice(call.input_bytes(0)?);
+        Ok(())
+    }));
+    let mut builder = Computation::builder();
+    let donor = builder.donated();
+    builder.step(&increment(), 1).update(donor);
+    let copied = builder.step(&copy, 1).input(donor).output(DType::U32, [MIB / 4]);
+    let computation = builder.build(copied).unwrap();
+    let (_in_the_way, mut tensor) =
+        (zeros(&rig.device, MIB), zeros(&rig.device, MIB).try_into_mut().unwrap());
+    let gate = rig.hold(Call::ToHost);
+    let results = rig.device.run(&computation).write(&mut tensor).wait().unwrap();
+    let mut write = tensor.write_bytes(0, &[9; 4]);
+    for _ in 0..10 {
+        assert!(pollster::block_on(poll_once(&mut write)).is_none(), "it overtook the read");
+        std::thread::sleep(std::time::Duration::from_millis(3));
+    }
+    drop(gate);
+    write.wait().unwrap();
+    assert_eq!(first(results.leaf(&[]).unwrap()).unwrap(), 1);
+}
+
+#[test]
 fn a_run_that_is_dropped_while_it_waits_changes_nothing() {
     let rig = Rig::new(Options::new().budget(MIB));
     let [early, late] = [MIB, MIB].map(|size| Variable::new(zeros(&rig.device, size)));

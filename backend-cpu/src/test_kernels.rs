@@ -5,9 +5,11 @@ use tensorferry_core::{Kernel, Result};
 
 use crate::{Call, Source};
 
+type Body = fn(&Call<'_>) -> Result<()>;
+
 /// The kernels that the conformance suite asks for.
 pub fn test_kernels() -> Vec<Kernel> {
-    let bodies: [(&str, fn(&Call<'_>) -> Result<()>); 5] = [
+    let bodies: [(&str, Body); 5] = [
         ("axpy", axpy),
         ("add", add),
         ("add_from_source", add),

@@ -131,6 +131,9 @@ async fn mistakes_in_a_signature_are_refused(subject: &Subject) -> Verdict {
     builder.assign(first, input);
     builder.assign(second, input);
     let assign = builder.build(input)?;
+    let mut builder = Computation::builder();
+    let (donor, mut unique) = (builder.donated(), device.alloc(DType::U32, [1]).await?);
+    refused(device.run(&builder.build(donor)?).write(&mut unique).await, invalid, &["TensorMut"])?;
     let (x, floats) = (filled(&device, 4, 1).await?, Variable::uninitialised(&device, DType::F32));
     let words = Variable::uninitialised(&device, DType::U32);
     refused(device.run(&assign).input(&x).await, invalid, &["takes 3", "has 1"])?;

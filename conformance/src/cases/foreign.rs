@@ -54,11 +54,8 @@ async fn memory_that_is_too_small_is_refused_and_freed(subject: &Subject) -> Ver
     let region = allocate_elsewhere(subject, &device, 4096)?
         .with_deleter(move || _ = counter.fetch_add(1, SeqCst));
     // SAFETY: the memory is this device's, and nothing else has it.
-    refused(
-        unsafe { device.adopt(region, DType::U8, [4097]) },
-        ErrorKind::OutOfBounds,
-        &["4100 bytes", "4096 bytes"],
-    )?;
+    let adopted = unsafe { device.adopt(region, DType::U8, [4097]) };
+    refused(adopted, ErrorKind::OutOfBounds, &["4100 bytes", "4096 bytes"])?;
     ensure_eq!(frees.load(SeqCst), 1);
     Ok(())
 }

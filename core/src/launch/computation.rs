@@ -58,6 +58,8 @@ pub(super) struct Place {
     pub is_read: bool,
     /// Whether a step writes over what it holds.
     pub is_updated: bool,
+    /// Whether it is returned, or assigned to a variable.
+    pub escapes: bool,
     /// For a variable, the place that it is assigned from.
     pub assigned: Option<usize>,
     /// The last step that uses it, or `usize::MAX` if it outlives the computation.
@@ -227,6 +229,7 @@ impl ComputationBuilder {
             origin,
             is_read: false,
             is_updated: false,
+            escapes: false,
             assigned: None,
             last_use,
         });
@@ -248,7 +251,7 @@ impl ComputationBuilder {
             "a tuple parameter can only be a step's input",
         )?;
         let place = &mut self.graph.places[index];
-        (place.is_read, place.last_use) = (true, usize::MAX);
+        (place.is_read, place.escapes, place.last_use) = (true, true, usize::MAX);
         Some(index)
     }
 

@@ -62,7 +62,8 @@ impl<'a> LaunchContext<'a> {
         self.with(LaunchArgument::Donated(tensor))
     }
 
-    /// Gives a writable tensor for a donated parameter.
+    /// Gives a writable tensor for a donated parameter that is neither a result nor assigned to a
+    /// variable.
     pub fn write(self, tensor: &'a mut TensorMut) -> Self {
         self.with(LaunchArgument::Mutable(tensor))
     }

@@ -3,6 +3,7 @@
 //! There is one way to run a kernel: a [`Launch`] builds a [`Computation`] of one step, and runs it
 //! through a [`LaunchContext`].
 
+mod binding;
 mod computation;
 mod context;
 mod kernel;

@@ -100,6 +100,7 @@ impl Storage {
 
     /// Writes `len` bytes of `input` at `offset`. It returns when the last of them is queued.
     pub async fn write(&self, offset: u64, len: u64, input: Input<'_>) -> Result<()> {
+        self.promise_settled().await;
         let end = offset + len;
         let first = offset.next_multiple_of(COPY_ALIGNMENT).min(end);
         // The tensor's own end is padded, so the last word there can be written whole.
