@@ -23,7 +23,7 @@ complex64 complex128 float8_e5m2 float8_e4m3fn float8_e4m3fnuz float8_e5m2fnuz f
 Array = np.ndarray[Any, Any]
 
 
-def messages(dtype: Any) -> Iterator[tuple[bytes, Array]]:
+def messages(dtype: tf.DType) -> Iterator[tuple[bytes, Array]]:
     """Each way in which TensorFlow writes a tensor, with the array that it stands for."""
     random = np.random.default_rng(0)
     kind = np.dtype(dtype.as_numpy_dtype)
@@ -47,7 +47,7 @@ def packed(array: Array) -> bytes:
     return (nibbles[::2] | nibbles[1::2] << 4).tobytes()
 
 
-def parsed_by_the_runtime(message: bytes, dtype: Any) -> Array:
+def parsed_by_the_runtime(message: bytes, dtype: tf.DType) -> Array:
     """Through a constant in a graph, since the parsing operation lacks the narrow floats."""
     graph = tf.compat.v1.GraphDef()
     node = graph.node.add(name="value", op="Const")
@@ -57,7 +57,7 @@ def parsed_by_the_runtime(message: bytes, dtype: Any) -> Array:
     return np.asarray(load().numpy())
 
 
-def agrees(path: Path, dtype: Any, expected: Array, line: str) -> bool:
+def agrees(path: Path, dtype: tf.DType, expected: Array, line: str) -> bool:
     ours, dead = Path(f"{path}.out").read_bytes(), Path(f"{path}.dead").read_bytes()
     parsed = [tf.make_ndarray(TensorProto.FromString(ours)), parsed_by_the_runtime(ours, dtype)]
     empty = parsed_by_the_runtime(dead, dtype)

@@ -29,7 +29,7 @@ pub(super) fn variable_places<'c>(
 }
 
 /// The places that are given a `TensorMut`.
-pub(super) fn mutable_places<'c>(context: &'c LaunchContext<'_>) -> impl Iterator<Item = usize> {
+pub(super) fn mutable_places(context: &LaunchContext<'_>) -> impl Iterator<Item = usize> {
     let places = &context.computation.0.places;
     (0..places.len()).filter(|&place| {
         matches!(places[place].origin, Origin::Parameter(index) if matches!(context.arguments[index], LaunchArgument::Mutable(_)))
