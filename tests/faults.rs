@@ -98,7 +98,7 @@ fn pinning_that_fails_at_any_call_falls_back() {
         assert_holds(&tensor, &bytes);
         let host = tensor.swap_out().wait().unwrap();
         assert_holds(&rig.device.swap_in(&host).wait().unwrap(), &bytes);
-        assert_eq!(rig.device.stats().pin_fallbacks, 1);
+        assert!(rig.device.stats().pin_fallbacks > 0 && !host.is_pinned());
     }
 }
 

@@ -41,6 +41,10 @@ impl Levers {
     fn pull(&self, call: Call) -> Option<Lever> {
         let mut set = self.set.lock().unwrap();
         match set.remove(&call)? {
+            (0, Lever::Refuse(kind)) if call == Call::Pin => {
+                set.insert(call, (0, Lever::Refuse(kind)));
+                Some(Lever::Refuse(kind))
+            }
             (0, lever) => Some(lever),
             (skip, lever) => set.insert(call, (skip - 1, lever)).map(|(_, lever)| lever),
         }
@@ -103,7 +107,7 @@ impl Rig {
         Gate(signal)
     }
 
-    /// After `skip` such calls, one returns an error.
+    /// After `skip` such calls, one returns an error. Pinning fails from then on.
     pub fn refuse(&self, call: Call, skip: u32, kind: ErrorKind) {
         self.set(call, skip, Lever::Refuse(kind));
     }
