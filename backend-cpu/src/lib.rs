@@ -76,6 +76,7 @@ impl Executor for CpuExecutor {
         capabilities.separate_streams = HAS_THREADS;
         capabilities.checksum = true;
         capabilities.addresses = true;
+        capabilities.packing = true;
         capabilities.shares_host_memory = true;
         capabilities.max_allocation = isize::MAX as u64;
         capabilities

@@ -1,10 +1,12 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::task::Poll;
 use std::thread::JoinHandle;
 
-use tensorferry_core::backend::{Argument, Event, Executor, Program, Signal, Span, Stream};
-use tensorferry_core::{Error, MaybeSend, Result, crc32c};
+use tensorferry_core::backend::{
+    Argument, Event, Executor, Instant, Program, Signal, Span, Stream, Timestamp,
+};
+use tensorferry_core::{Error, MaybeSend, Result, crc32c, pack};
 
 use crate::Source;
 
@@ -114,6 +116,19 @@ unsafe impl Stream for CpuStream {
         unsafe { self.copy(src, dst) }
     }
 
+    unsafe fn run_codec(&mut self, job: &pack::Job) -> Result<()> {
+        let job = job.clone();
+        // SAFETY: the caller rules out conflicting accesses until the next event is done.
+        self.queue(move || unsafe { job.run_on_host() })
+    }
+
+    fn timestamp(&mut self) -> Option<Box<dyn Timestamp>> {
+        let time = Arc::new(OnceLock::new());
+        let noted = time.clone();
+        self.queue(move || _ = noted.set(Instant::now())).ok()?;
+        Some(Box::new(CpuTimestamp(time)))
+    }
+
     fn wait(&mut self, event: &Arc<dyn Event>) -> Result<()> {
         let event = event.clone();
         self.queue(move || event.block())
@@ -127,6 +142,14 @@ unsafe impl Stream for CpuStream {
             None => submission.run(),
         }
         Arc::new(CpuEvent(done))
+    }
+}
+
+struct CpuTimestamp(Arc<OnceLock<Instant>>);
+
+impl Timestamp for CpuTimestamp {
+    fn time(&self) -> Option<Instant> {
+        self.0.get().copied()
     }
 }
 

@@ -6,7 +6,7 @@ use crate::Source;
 ///
 /// # Safety
 ///
-/// Nothing launches them but the suite, which keeps their counts within their tensors.
+/// Whoever launches them keeps their counts within their tensors, as the suite does.
 pub unsafe fn test_kernels() -> Vec<Kernel> {
     const PTX: &str = include_str!("../kernels/conformance.ptx");
     const C: &str = include_str!("../kernels/conformance.cu");

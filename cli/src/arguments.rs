@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
-use tensorferry::{Budget, Device, ErrorKind, Options, PlatformId, Selector};
+use tensorferry::{Budget, ByteSize, Device, ErrorKind, Options, Pack, PlatformId, Selector};
 
 use crate::Failure;
 
@@ -20,6 +20,26 @@ pub struct Arguments {
     /// most of what is free]
     #[arg(long, global = true, value_name = "SIZE")]
     budget: Option<Budget>,
+
+    /// The most host memory to keep tensors in [default: most of what is available]
+    #[arg(long, global = true, value_name = "SIZE")]
+    host_budget: Option<ByteSize>,
+
+    /// A folder for the tensors that the host has no room for [default: none, which makes that an error]
+    #[arg(long, global = true, value_name = "DIR")]
+    spill_dir: Option<PathBuf>,
+
+    /// Compress swapped tensors losslessly: on, off, or auto, which does where that is faster
+    #[arg(long, global = true, value_name = "WHEN", default_value = "auto")]
+    pack: Pack,
+
+    /// Bring a tensor onto the device only when it is used
+    #[arg(long, global = true)]
+    no_prefetch: bool,
+
+    /// Write a timeline of `stream` or `inspect` that Perfetto opens
+    #[arg(long, global = true, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
 
     /// Print the results as JSON
     #[arg(long, global = true)]
@@ -50,6 +70,8 @@ pub enum Command {
         #[arg(long)]
         no_pooling: bool,
     },
+    /// Measure this machine
+    Bench(crate::bench::Settings),
 }
 
 impl Arguments {
@@ -61,13 +83,35 @@ impl Arguments {
             .filter(|&name| PlatformId::BUILT_IN.iter().all(|id| id.name() != name))
         {
             let message = format!("there is no platform {name:?}: choose auto, cpu, wgpu or cuda");
-            return Err(Failure::Usage(tensorferry::Error::new(ErrorKind::InvalidInput, message)));
+            return Err(Failure::usage(message));
         }
-        let options = Options::new().device(device);
+        let mut options = Options::new().device(device).pack(self.pack).prefetch(!self.no_prefetch);
+        if let Some(ByteSize(bytes)) = self.host_budget {
+            options = options.host_budget(bytes);
+        }
+        if let Some(folder) = &self.spill_dir {
+            options = options.spill_dir(folder);
+        }
         Ok(match flag_or_variable(self.budget, "TENSORFERRY_BUDGET")? {
             Some(budget) => options.budget(budget),
             None => options,
         })
+    }
+
+    /// Runs `work`, and writes its trace if that is asked for, also after a failure.
+    pub fn traced<T>(
+        &self,
+        device: &Device,
+        work: impl FnOnce() -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        let Some(path) = &self.trace else { return work() };
+        let save = || device.finish_trace().wait()?.save(path);
+        // An empty one first, so that a bad path shows before the work and not after it.
+        device.start_trace();
+        save()?;
+        device.start_trace();
+        let (outcome, saved) = (work(), save());
+        outcome.and_then(|made| Ok(saved.map(|()| made)?))
     }
 }
 

@@ -1,7 +1,9 @@
 //! The `tensorferry` command line.
 
 mod arguments;
+mod bench;
 mod commands;
+mod kernels;
 mod output;
 mod sample;
 
@@ -24,6 +26,12 @@ enum Failure {
     Io(&'static str, io::Error),
 }
 
+impl Failure {
+    fn usage(message: impl Into<String>) -> Self {
+        Self::Usage(tensorferry::Error::new(tensorferry::ErrorKind::InvalidInput, message))
+    }
+}
+
 fn main() -> ExitCode {
     env_logger::init();
     match run(&Arguments::parse()) {
@@ -36,7 +44,12 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
+    let can_trace = matches!(arguments.command, Command::Stream { .. } | Command::Inspect { .. });
+    if arguments.trace.is_some() && !can_trace {
+        return Err(Failure::usage("--trace works with stream and inspect"));
+    }
     match &arguments.command {
+        Command::Bench(settings) => finish(bench::run(arguments, settings)?, arguments),
         Command::Stream { file, passes } => {
             finish(commands::stream(arguments, file.as_deref(), *passes)?, arguments)
         }

@@ -18,7 +18,8 @@ pub enum ErrorKind {
     DTypeMismatch,
     /// A range or a length does not fit the tensor.
     OutOfBounds,
-    /// The request fits the budget, but not beside what is leased right now.
+    /// The request fits the budget, but not beside what is leased right now, or the host's budget
+    /// has no room for what would have to leave.
     FullNow,
     /// The request exceeds what the device can ever hold under its budget.
     NeverFits,
@@ -36,7 +37,7 @@ pub enum ErrorKind {
     Unsupported,
     /// A kernel does not compile.
     Compile,
-    /// A file could not be read.
+    /// A file could not be read or written, or a spill file is damaged.
     Io,
     /// A file is not what it should be.
     Format,
@@ -76,7 +77,7 @@ pub struct Shortage {
     pub requested: u64,
     /// The most that the device can hold for it.
     pub capacity: u64,
-    /// Held still, by leases or as unified memory.
+    /// Held still: leased, kept resident, or unified memory.
     pub leased: u64,
     /// Held by tensors, the leased ones included.
     pub live: u64,
@@ -95,6 +96,25 @@ impl fmt::Display for Shortage {
     }
 }
 
+/// A tensor that took device memory when a request was refused.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Holder {
+    /// Its [name](crate::Tensor::set_name), if it has one, and its dtype and shape.
+    pub description: String,
+    /// The bytes that it takes.
+    pub bytes: u64,
+    /// Whether it is held still: leased, kept resident, or unified memory.
+    pub leased: bool,
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = if self.leased { ", leased" } else { "" };
+        write!(f, "{} ({}{state})", self.description, ByteSize(self.bytes))
+    }
+}
+
 /// An error: a [kind](Self::kind) to branch on, and a message that names the cause.
 #[derive(Clone, thiserror::Error)]
 #[error("{}", .0.message)]
@@ -106,12 +126,19 @@ struct Details {
     message: String,
     direction: Option<Direction>,
     shortage: Option<Shortage>,
+    holders: Vec<Holder>,
 }
 
 impl Error {
     /// Makes an error, as a backend or a [`Source`](crate::Source) does.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), direction: None, shortage: None }))
+        Self(Arc::new(Details {
+            kind,
+            message: message.into(),
+            direction: None,
+            shortage: None,
+            holders: Vec::new(),
+        }))
     }
 
     /// What went wrong.
@@ -129,6 +156,11 @@ impl Error {
         self.0.shortage
     }
 
+    /// The largest tensors on the device, largest first, if device memory was refused.
+    pub fn holders(&self) -> &[Holder] {
+        &self.0.holders
+    }
+
     /// Puts `context` in front of the message, and keeps the rest.
     #[must_use]
     pub fn context(mut self, context: impl fmt::Display) -> Self {
@@ -141,10 +173,24 @@ impl Error {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
-    pub(crate) fn short_of(kind: ErrorKind, cause: &str, shortage: Shortage) -> Self {
-        let mut error = Self::new(kind, format!("{cause}: {shortage}"));
-        Arc::make_mut(&mut error.0).shortage = Some(shortage);
-        error
+    pub(crate) fn short_of(
+        kind: ErrorKind,
+        cause: &str,
+        shortage: Shortage,
+        holders: Vec<Holder>,
+    ) -> Self {
+        let mut message = format!("{cause}: {shortage}");
+        if !holders.is_empty() {
+            let holders: Vec<_> = holders.iter().map(Holder::to_string).collect();
+            message = format!("{message}; the largest holders are {}", holders.join(", "));
+        }
+        Self(Arc::new(Details {
+            kind,
+            message,
+            direction: None,
+            shortage: Some(shortage),
+            holders,
+        }))
     }
 
     /// Marks this as a failed copy. The first direction stays, since it names the copy at fault.

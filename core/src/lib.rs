@@ -9,12 +9,12 @@
 //! |---|---|
 //! | `launch` | kernels, computations, variables, donation |
 //! | `device`, `tensor` | the handles that users hold |
-//! | `swap` | where each tensor lives, and what leaves the device next |
+//! | `swap` | where each tensor lives, what leaves the device next, and what comes next |
 //! | `registry` | who is registered under which [`PlatformId`] |
 //! | `transfer` | the staging pipeline, and the [`TransferManager`](transfer::TransferManager) |
-//! | `memory` | pools, budgets and statistics |
+//! | `memory` | pools, the spill file, budgets and statistics |
 //! | `order` | streams, fences and [`Completion`] |
-//! | `backend` | what a backend supplies |
+//! | `backend`, `pack`, `trace` | what a backend supplies, the packed format, and the [`Trace`] |
 //! | `shape`, `error` | [`DType`], [`Shape`] and [`Error`] |
 //!
 //! Three invariants carry the `unsafe` code:
@@ -33,14 +33,18 @@ pub mod backend;
 mod crc;
 mod device;
 mod error;
+mod file;
 mod launch;
 mod memory;
 mod order;
+#[doc(hidden)]
+pub mod pack;
 mod portable;
 mod registry;
 mod shape;
 mod swap;
 mod tensor;
+mod trace;
 pub mod transfer;
 mod units;
 
@@ -49,7 +53,9 @@ pub use backend::{
 };
 pub use crc::{crc32c, crc32c_combine};
 pub use device::{Budget, ComputeStream, Device, Options, Selector, Survey, Unavailable};
-pub use error::{Direction, Error, ErrorKind, Result, Shortage};
+pub use error::{Direction, Error, ErrorKind, Holder, Result, Shortage};
+#[doc(hidden)]
+pub use file::read_exact_at;
 pub use half::{bf16, f16};
 pub use launch::{
     Computation, ComputationBuilder, IntoGrid, Kernel, Launch, LaunchArgument, LaunchContext,
@@ -60,9 +66,11 @@ pub use order::Completion;
 pub use portable::{MaybeSend, MaybeSync};
 pub use registry::Registry;
 pub use shape::{DType, Element, IntoShape, MAX_TREE_DEPTH, Scalar, Shape, Tree};
+pub use swap::Pack;
 pub use tensor::{
     DeviceBuffer, DeviceSlice, HostGuard, HostSlice, HostTensor, Lease, Tensor, TensorMut, Tuple,
     TupleElement,
 };
+pub use trace::Trace;
 pub use transfer::Source;
 pub use units::{ByteSize, GIB, KIB, MIB};

@@ -38,9 +38,14 @@ impl Entry {
         self.size
     }
 
-    /// Copies this tensor, as [`Device::load`] does.
+    /// Copies this tensor, as [`Device::load`] does, and gives it its [name](Tensor::set_name).
     pub fn load(&self, device: &Device) -> Completion<'static, Tensor> {
-        device.load(self.clone(), self.dtype, &self.shape)
+        let (loading, name) =
+            (device.load(self.clone(), self.dtype, &self.shape), self.name.clone());
+        loading.map(move |tensor| {
+            tensor.set_name(&name);
+            tensor
+        })
     }
 }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use crate::backend::HAS_THREADS;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, read_exact_at};
 
 /// Kernels stamp files by a coarse clock, so a write within one tick of the last leaves no trace.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
@@ -73,27 +73,4 @@ impl StableFile {
 
 fn error_in(path: &Path, kind: ErrorKind, cause: impl std::fmt::Display) -> Error {
     Error::new(kind, format!("{}: {cause}", path.display()))
-}
-
-#[cfg(unix)]
-fn read_exact_at(file: &File, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, buffer, offset)
-}
-
-#[cfg(windows)]
-fn read_exact_at(file: &File, mut offset: u64, mut buffer: &mut [u8]) -> io::Result<()> {
-    while !buffer.is_empty() {
-        match std::os::windows::fs::FileExt::seek_read(file, buffer, offset)? {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            read => (offset, buffer) = (offset + read as u64, &mut buffer[read..]),
-        }
-    }
-    Ok(())
-}
-
-/// These targets have one thread, so the file's position is not contended.
-#[cfg(not(any(unix, windows)))]
-fn read_exact_at(mut file: &File, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-    io::Seek::seek(&mut file, io::SeekFrom::Start(offset))?;
-    io::Read::read_exact(&mut file, buffer)
 }

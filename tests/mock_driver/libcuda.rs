@@ -106,7 +106,7 @@ export!(if mode_is("stub") { STUB_LIBRARY } else { 0 } => cuInit);
 
 export!(0 =>
     cuGetErrorString cuDevicePrimaryCtxRelease_v2 cuMemHostRegister_v2 cuMemHostUnregister
-    cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent
+    cuStreamCreate cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventSynchronize
 );
 
@@ -114,4 +114,5 @@ export!(NOT_SUPPORTED =>
     cuMemHostAlloc cuMemFreeHost cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree
     cuMemCreate cuMemRelease cuMemMap cuMemUnmap cuMemSetAccess cuModuleLoadData cuModuleLoadDataEx
     cuModuleUnload cuModuleGetFunction cuModuleGetGlobal_v2 cuFuncGetAttribute cuLaunchKernel
+    cuMemHostGetDevicePointer_v2
 );

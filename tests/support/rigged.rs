@@ -21,6 +21,7 @@ pub enum Call {
     OnDevice,
     Checksum,
     Launch,
+    Codec,
     Pin,
 }
 
@@ -115,6 +116,15 @@ impl Rig {
     /// After `skip` such calls, one is accepted, does nothing, and fails its event.
     pub fn fail_later(&self, call: Call, skip: u32, kind: ErrorKind) {
         self.set(call, skip, Lever::FailLater(kind));
+    }
+
+    /// Another program takes this much of the card, or gives it back.
+    pub fn take_from_card(&self, bytes: i64) {
+        self.levers.free_memory.fetch_sub(bytes as u64, Ordering::Relaxed);
+    }
+
+    pub fn free_on_card(&self) -> u64 {
+        self.levers.free_memory.load(Ordering::Relaxed)
     }
 
     fn set(&self, call: Call, skip: u32, lever: Lever) {
@@ -247,6 +257,10 @@ unsafe impl Stream for RiggedStream {
         arguments: &[Argument],
     ) -> Result<()> {
         self.run(Call::Launch, |stream| unsafe { stream.launch(program, grid, arguments) })
+    }
+
+    unsafe fn run_codec(&mut self, job: &tensorferry::pack::Job) -> Result<()> {
+        self.run(Call::Codec, |stream| unsafe { stream.run_codec(job) })
     }
 
     fn wait(&mut self, event: &Arc<dyn Event>) -> Result<()> {

@@ -48,6 +48,23 @@ impl Card {
         self.attribute(attribute).is_ok_and(|value| value != 0)
     }
 
+    /// How many blocks of a built-in kernel keep the card busy.
+    pub fn blocks_to_fill(self) -> Result<u64> {
+        let count = self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        Ok(4 * count.max(1) as u64)
+    }
+
+    /// Whether kernels can read and write pinned host memory.
+    pub fn maps_host_memory(self) -> bool {
+        self.has(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY)
+    }
+
+    /// Whether it hangs on the host's own memory bus, as with NVLink, and not on PCIe.
+    pub fn is_coherent_with_host(self) -> bool {
+        self.is_integrated()
+            || self.has(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED)
+    }
+
     pub fn is_integrated(self) -> bool {
         self.has(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)
     }

@@ -22,10 +22,10 @@ functions! {
     cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetAttribute
     cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxPushCurrent_v2 cuCtxPopCurrent_v2
     cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2
-    cuMemHostRegister_v2 cuMemHostUnregister cuMemHostAlloc cuMemFreeHost
+    cuMemHostRegister_v2 cuMemHostUnregister cuMemHostAlloc cuMemFreeHost cuMemHostGetDevicePointer_v2
     cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree
     cuMemCreate cuMemRelease cuMemMap cuMemUnmap cuMemSetAccess
-    cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent
+    cuStreamCreate cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventSynchronize
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemsetD32Async
     cuModuleLoadData cuModuleUnload cuModuleGetFunction cuModuleGetGlobal_v2 cuLaunchKernel

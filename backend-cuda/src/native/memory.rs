@@ -4,7 +4,10 @@ use std::ffi::c_void;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_PORTABLE};
+use cudarc::driver::sys::{
+    CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP,
+    CU_MEMHOSTREGISTER_PORTABLE,
+};
 use tensorferry_core::backend::{AddressSpace, Allocator, HostAllocator, Region};
 use tensorferry_core::{Error, ErrorKind, KIB, MIB, Result};
 
@@ -65,6 +68,11 @@ pub(crate) struct PinnedAllocator(pub Arc<Context>);
 impl PinnedAllocator {
     const PAGE: u64 = 4 * KIB;
 
+    /// The packing kernels reach pinned memory through such a mapping.
+    fn if_mappable(&self, flag: u32) -> u32 {
+        if self.0.card.maps_host_memory() { flag } else { 0 }
+    }
+
     /// Several times faster than letting the driver allocate, which faults small pages in on one thread.
     fn register(&self, size: u64) -> Result<Region> {
         let pages = HostAllocator::new("cuda-pinned").allocate(size)?.span();
@@ -73,10 +81,9 @@ impl PinnedAllocator {
         fault_in(bytes);
         let start = NonNull::from(bytes).cast::<u8>();
         let raw = Handle(start.as_ptr().cast::<c_void>());
+        let flags = CU_MEMHOSTREGISTER_PORTABLE | self.if_mappable(CU_MEMHOSTREGISTER_DEVICEMAP);
         // SAFETY: the pages stay mapped until after they are unregistered.
-        self.0.enter(|| unsafe {
-            call!(cuMemHostRegister_v2(raw.0, size as usize, CU_MEMHOSTREGISTER_PORTABLE))
-        })?;
+        self.0.enter(|| unsafe { call!(cuMemHostRegister_v2(raw.0, size as usize, flags)) })?;
         // SAFETY: this runs once, after the region's last use.
         let unregister = move || unsafe { call!(cuMemHostUnregister({ raw }.0)) };
         // SAFETY: the pages are zeroed host memory, and the owner drops them last.
@@ -85,10 +92,9 @@ impl PinnedAllocator {
 
     fn allocate_in_driver(&self, size: u64) -> Result<Region> {
         let mut raw = Handle(null_mut());
+        let flags = CU_MEMHOSTALLOC_PORTABLE | self.if_mappable(CU_MEMHOSTALLOC_DEVICEMAP);
         // SAFETY: `raw` outlives the call.
-        self.0.enter(|| unsafe {
-            call!(cuMemHostAlloc(&mut raw.0, size as usize, CU_MEMHOSTALLOC_PORTABLE))
-        })?;
+        self.0.enter(|| unsafe { call!(cuMemHostAlloc(&mut raw.0, size as usize, flags)) })?;
         let start = NonNull::new(raw.0.cast::<u8>());
         let start =
             start.ok_or_else(|| Error::new(ErrorKind::Backend, "cuMemHostAlloc gave null"))?;

@@ -1,6 +1,9 @@
 //! Everything that needs the driver.
 
+mod built_in;
 mod checksum;
+mod clock;
+mod codec;
 mod context;
 mod driver;
 mod mapping;
@@ -24,6 +27,7 @@ use tensorferry_core::{
 use self::context::{Card, Context};
 use self::memory::{DeviceAllocator, PinnedAllocator};
 pub use self::nvrtc::portable_ptx;
+use self::stream::CudaStream;
 use self::unified::UnifiedAllocator;
 
 /// Registers the platform, its transfer manager and its allocators under [`PlatformId::CUDA`].
@@ -67,15 +71,15 @@ impl Platform for CudaPlatform {
     fn open(&self, ordinal: usize) -> BoxFuture<'_, Result<Arc<dyn Executor>>> {
         Box::pin(async move {
             let context = Context::retain(Card::get(ordinal)?)?;
-            let checksum = Arc::new(checksum::Checksum::new(context.clone())?);
-            Ok(Arc::new(CudaExecutor { context, checksum }) as _)
+            let tools = Arc::new(stream::Tools::new(&context)?);
+            Ok(Arc::new(CudaExecutor { context, tools }) as _)
         })
     }
 }
 
 struct CudaExecutor {
     context: Arc<Context>,
-    checksum: Arc<checksum::Checksum>,
+    tools: Arc<stream::Tools>,
 }
 
 impl Executor for CudaExecutor {
@@ -84,6 +88,9 @@ impl Executor for CudaExecutor {
         capabilities.separate_streams = true;
         capabilities.checksum = true;
         capabilities.addresses = true;
+        capabilities.packing = self.context.card.maps_host_memory();
+        capabilities.fast_packing =
+            capabilities.packing && !self.context.card.is_coherent_with_host();
         capabilities.shares_host_memory = self.context.card.is_integrated();
         capabilities
     }
@@ -93,7 +100,12 @@ impl Executor for CudaExecutor {
     }
 
     fn create_stream(&self) -> Result<Box<dyn Stream>> {
-        Ok(Box::new(stream::CudaStream::new(self.context.clone(), self.checksum.clone())?))
+        Ok(Box::new(CudaStream::new(self.context.clone(), self.tools.clone(), 0)?))
+    }
+
+    fn create_copy_stream(&self) -> Result<Box<dyn Stream>> {
+        // Packing kernels then need not wait until a user's kernel has started all of its blocks.
+        Ok(Box::new(CudaStream::new(self.context.clone(), self.tools.clone(), -1)?))
     }
 
     fn compile(&self, source: &dyn KernelSource) -> Result<Arc<dyn Program>> {

@@ -5,28 +5,48 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
-use tensorferry_core::backend::{Advice, Argument, Event, Executor, Program, Signal, Span, Stream};
-use tensorferry_core::{Error, ErrorKind, Result};
+use tensorferry_core::backend::{
+    Advice, Argument, Event, Executor, Program, Signal, Span, Stream, Timestamp,
+};
+use tensorferry_core::{Error, ErrorKind, Result, pack};
 
 use super::checksum::Checksum;
+use super::clock::Clock;
+use super::codec::Codec;
 use super::context::Context;
 use super::driver::{self, Handle, api, call};
 use super::program::CudaProgram;
 
+/// What a device's streams share.
+pub(crate) struct Tools {
+    checksum: Checksum,
+    codec: Codec,
+    clock: Clock,
+}
+
+impl Tools {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        let (checksum, codec) = (Checksum::new(context.clone())?, Codec::new(context.clone())?);
+        Ok(Self { checksum, codec, clock: Clock::default() })
+    }
+}
+
 pub(crate) struct CudaStream {
     context: Arc<Context>,
     raw: Handle<CUstream>,
-    checksum: Arc<Checksum>,
+    tools: Arc<Tools>,
     checksum_slot: u64,
 }
 
 impl CudaStream {
-    pub fn new(context: Arc<Context>, checksum: Arc<Checksum>) -> Result<Self> {
+    /// A lower `priority` goes first.
+    pub fn new(context: Arc<Context>, tools: Arc<Tools>, priority: i32) -> Result<Self> {
         // Non-blocking, so that other code's work on the default stream does not serialise ours.
         let (mut raw, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: `raw` outlives the call.
-        context.enter(|| unsafe { call!(cuStreamCreate(&mut raw, flags)) })?;
-        Ok(Self { context, raw: Handle(raw), checksum_slot: checksum.next_slot(), checksum })
+        context
+            .enter(|| unsafe { call!(cuStreamCreateWithPriority(&mut raw, flags, priority)) })?;
+        Ok(Self { context, raw: Handle(raw), checksum_slot: tools.checksum.next_slot(), tools })
     }
 
     fn record(&self) -> Result<CudaEvent> {
@@ -84,7 +104,7 @@ unsafe impl Stream for CudaStream {
     unsafe fn checksum(&mut self, src: &Span, dst: &Span) -> Result<()> {
         // SAFETY: the caller vouches for the spans.
         self.context.enter(|| unsafe {
-            self.checksum.queue(self.raw.0, self.checksum_slot, src, host_pointer(dst))
+            self.tools.checksum.queue(self.raw.0, self.checksum_slot, src, host_pointer(dst))
         })
     }
 
@@ -112,6 +132,16 @@ unsafe impl Stream for CudaStream {
         self.context.enter(|| unsafe {
             super::unified::advise(self.context.card, self.raw.0, span, advice)
         })
+    }
+
+    unsafe fn run_codec(&mut self, job: &pack::Job) -> Result<()> {
+        // SAFETY: the caller vouches for the spans.
+        self.context
+            .enter(|| unsafe { self.tools.codec.queue(self.raw.0, job, host_pointer(&job.host)) })
+    }
+
+    fn timestamp(&mut self) -> Option<Box<dyn Timestamp>> {
+        self.context.enter(|| self.tools.clock.timestamp(&self.context, self.raw.0)).ok()
     }
 
     fn wait(&mut self, event: &Arc<dyn Event>) -> Result<()> {

@@ -2,11 +2,12 @@ use std::time::Instant;
 
 use indicatif::ProgressIterator;
 use serde::Serialize;
-use tensorferry::{Kernel, PlatformId};
+
 use tensorferry_conformance::{Outcome, Subject, cases};
 
 use crate::Failure;
 use crate::arguments::Arguments;
+use crate::kernels::test_kernels;
 use crate::output::{Report, table};
 
 #[derive(Serialize)]
@@ -53,19 +54,6 @@ pub fn conform(arguments: &Arguments, pooling: bool) -> Result<Conformance, Fail
         unsupported: count("unsupported"),
         cases,
     })
-}
-
-fn test_kernels(platform: PlatformId) -> Vec<Kernel> {
-    match platform {
-        #[cfg(feature = "cpu")]
-        PlatformId::CPU => tensorferry::cpu::test_kernels(),
-        #[cfg(feature = "wgpu")]
-        PlatformId::WGPU => tensorferry::wgpu::test_kernels(),
-        #[cfg(feature = "cuda")]
-        // SAFETY: only the suite gets the kernels.
-        PlatformId::CUDA => unsafe { tensorferry::cuda::test_kernels() },
-        _ => Vec::new(),
-    }
 }
 
 impl Report for Conformance {

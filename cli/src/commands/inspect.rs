@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use serde::Serialize;
-use tensorferry::{Checkpoint, Entry};
+use tensorferry::{Checkpoint, Device, Entry};
 
 use crate::Failure;
 use crate::arguments::{Arguments, open};
@@ -27,10 +27,14 @@ pub fn inspect(arguments: &Arguments, file: &Path) -> Result<Inspection, Failure
     let options = arguments.options()?;
     let checkpoint = Checkpoint::open(file)?;
     let device = open(options)?;
+    arguments.traced(&device, || list(&device, &checkpoint))
+}
+
+fn list(device: &Device, checkpoint: &Checkpoint) -> Result<Inspection, Failure> {
     let bar = progress("inspecting".into(), checkpoint.entries().iter().map(Entry::size).sum());
     let mut tensors = Vec::new();
     for entry in checkpoint.entries() {
-        let checksum = entry.load(&device).wait()?.checksum().wait()?;
+        let checksum = entry.load(device).wait()?.checksum().wait()?;
         tensors.push(Listed {
             name: entry.name().to_owned(),
             dtype: entry.dtype().name(),

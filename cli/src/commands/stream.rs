@@ -20,6 +20,9 @@ pub struct Streamed {
     bytes: u64,
     budget_bytes: Option<u64>,
     peak_device_bytes: u64,
+    host_budget_bytes: Option<u64>,
+    peak_host_bytes: u64,
+    spilled_bytes: u64,
     verified: bool,
     mismatched: BTreeSet<String>,
     load: Phase,
@@ -31,6 +34,8 @@ struct Phase {
     seconds: f64,
     bytes_to_device: u64,
     bytes_to_host: u64,
+    bytes_to_disk: u64,
+    bytes_from_disk: u64,
 }
 
 pub fn stream(
@@ -43,10 +48,14 @@ pub fn stream(
         Some(file) => Checkpoint::open(file)?,
         None => sample::checkpoint()?,
     };
-    let (device, entries) = (open(options)?, checkpoint.entries());
+    let device = open(options)?;
+    arguments.traced(&device, || verify(&device, checkpoint.entries(), passes))
+}
+
+fn verify(device: &Device, entries: &[Entry], passes: u32) -> Result<Streamed, Failure> {
     let expected = each("reading".into(), entries, |_, entry| checksum_of_file(entry))?;
-    let (tensors, load) = timed(&device, || {
-        let tensors = each("loading".into(), entries, |_, entry| entry.load(&device).wait())?;
+    let (tensors, load) = timed(device, || {
+        let tensors = each("loading".into(), entries, |_, entry| entry.load(device).wait())?;
         tensors.iter().try_for_each(|tensor| tensor.ready().wait())?;
         Ok(tensors)
     })?;
@@ -55,7 +64,7 @@ pub fn stream(
     for pass in 1..=passes {
         let checksum_all =
             || each(format!("pass {pass}"), entries, |index, _| tensors[index].checksum().wait());
-        let (actual, phase) = timed(&device, checksum_all)?;
+        let (actual, phase) = timed(device, checksum_all)?;
         let wrong = (0..entries.len()).filter(|&index| actual[index] != expected[index]);
         mismatched.extend(wrong.map(|index| entries[index].name().to_owned()));
         phases.push(phase);
@@ -69,6 +78,9 @@ pub fn stream(
         bytes: entries.iter().map(Entry::size).sum(),
         budget_bytes: stats.budget,
         peak_device_bytes: stats.peak_reserved,
+        host_budget_bytes: stats.host_budget,
+        peak_host_bytes: stats.peak_host,
+        spilled_bytes: stats.spilled,
         verified: mismatched.is_empty(),
         mismatched,
         load,
@@ -103,6 +115,8 @@ fn timed<T>(device: &Device, work: impl FnOnce() -> Result<T>) -> Result<(T, Pha
             seconds,
             bytes_to_device,
             bytes_to_host: after.bytes_to_host - before.bytes_to_host,
+            bytes_to_disk: after.bytes_to_disk - before.bytes_to_disk,
+            bytes_from_disk: after.bytes_from_disk - before.bytes_from_disk,
         },
     ))
 }
@@ -126,6 +140,8 @@ impl Report for Streamed {
             ("tensors", format!("{} ({})", self.tensors, ByteSize(self.bytes))),
             ("budget", budget),
             ("peak", ByteSize(self.peak_device_bytes).to_string()),
+            ("host peak", ByteSize(self.peak_host_bytes).to_string()),
+            ("spilled", ByteSize(self.spilled_bytes).to_string()),
             ("verified", if self.verified { "yes" } else { "NO" }.into()),
         ]);
         let passes =

@@ -2,7 +2,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use super::{Advice, Argument, KernelSource, Program, Span};
+use super::{Advice, Argument, Instant, KernelSource, Program, Span};
 use crate::error::{Error, ErrorKind, Result};
 use crate::portable::{MaybeSend, MaybeSync};
 
@@ -27,6 +27,11 @@ pub struct Capabilities {
     pub unified_memory: bool,
     /// Host memory can be pinned. A backend need not set this: it follows from its allocators.
     pub pinned_memory: bool,
+    /// Swapped tensors can cross the link packed. The format is private, so only the built-in
+    /// backends have this.
+    pub packing: bool,
+    /// Packing outruns the link, so [`Pack::Auto`](crate::Pack::Auto) uses it.
+    pub fast_packing: bool,
     /// Device memory is the host's memory.
     pub shares_host_memory: bool,
     /// The largest single piece of device memory, in bytes.
@@ -41,6 +46,8 @@ impl Default for Capabilities {
             addresses: false,
             unified_memory: false,
             pinned_memory: false,
+            packing: false,
+            fast_packing: false,
             shares_host_memory: false,
             max_allocation: u64::MAX,
         }
@@ -76,6 +83,11 @@ pub trait Executor: Any + MaybeSend + MaybeSync {
 
     /// Makes a stream. Without [`Capabilities::separate_streams`] this is called once.
     fn create_stream(&self) -> Result<Box<dyn Stream>>;
+
+    /// Makes a stream for copies to or from the host, whose work should go ahead of kernels.
+    fn create_copy_stream(&self) -> Result<Box<dyn Stream>> {
+        self.create_stream()
+    }
 
     /// Compiles a source that names this platform. Return the compiler's message as a
     /// [`Compile`](ErrorKind::Compile) error.
@@ -185,6 +197,23 @@ pub unsafe trait Stream: MaybeSend + 'static {
         Ok(())
     }
 
+    /// Only called with [`Capabilities::packing`].
+    ///
+    /// # Safety
+    ///
+    /// See the trait. Also, the job's host span is pinned.
+    #[doc(hidden)]
+    unsafe fn run_codec(&mut self, job: &crate::pack::Job) -> Result<()> {
+        let _ = job;
+        Err(unsupported("does not pack"))
+    }
+
+    /// Notes the time at which the stream gets here, for a trace. Without it, the trace shows when
+    /// the host saw the work end.
+    fn timestamp(&mut self) -> Option<Box<dyn Timestamp>> {
+        None
+    }
+
     /// Holds later operations back until `event`, from another stream of this device, is done.
     fn wait(&mut self, event: &Arc<dyn Event>) -> Result<()>;
 
@@ -193,6 +222,13 @@ pub unsafe trait Stream: MaybeSend + 'static {
     /// This cannot fail: with no event to be had, wait for the stream and return a finished
     /// [`Signal`](super::Signal).
     fn signal(&mut self) -> Arc<dyn Event>;
+}
+
+/// The time at which a [`Stream`] got somewhere.
+pub trait Timestamp: MaybeSend + 'static {
+    /// That time by the host's clock, if it is known. This is asked once the next event is done,
+    /// and must not block.
+    fn time(&self) -> Option<Instant>;
 }
 
 /// A point in a [`Stream`].

@@ -84,7 +84,7 @@ pub fn host_memory() -> Option<MemoryInfo> {
         if memory.total == 0 {
             return None;
         }
-        if let Some(group) = system.cgroup_limits() {
+        for group in system.cgroup_limits().into_iter().chain(own_group(&mut system)) {
             // The group's own "free" figure counts the page cache, which yields, as used.
             memory.free = memory.free.min(group.total_memory.saturating_sub(group.rss));
             memory.total = memory.total.min(group.total_memory);
@@ -93,4 +93,17 @@ pub fn host_memory() -> Option<MemoryInfo> {
     }
     #[cfg(target_family = "wasm")]
     None
+}
+
+/// Outside a container, a limit is set on the process's own group, and not on the root.
+#[cfg(not(target_family = "wasm"))]
+fn own_group(system: &mut sysinfo::System) -> Option<sysinfo::CGroupLimits> {
+    let process = sysinfo::get_current_pid().ok().filter(|_| cfg!(target_os = "linux"))?;
+    let nothing = sysinfo::ProcessRefreshKind::nothing().without_tasks();
+    system.refresh_processes_specifics(
+        sysinfo::ProcessesToUpdate::Some(&[process]),
+        false,
+        nothing,
+    );
+    system.process(process)?.cgroup_limits()
 }

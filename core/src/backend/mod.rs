@@ -15,13 +15,14 @@ mod signal;
 
 pub use adapter::{AllocatorAdapter, ApplicationAllocator};
 pub use allocator::{ALIGNMENT, AddressSpace, Allocator, MemoryKind};
-pub use executor::{COPY_ALIGNMENT, Capabilities, Event, Executor, MemoryInfo, Stream};
+pub use executor::{COPY_ALIGNMENT, Capabilities, Event, Executor, MemoryInfo, Stream, Timestamp};
 pub(crate) use host_memory::advise_huge_pages;
 pub use host_memory::{HostAllocator, host_memory};
 pub use platform::{DeviceId, DeviceInfo, DeviceKind, Platform, PlatformId};
 pub use program::{Advice, Argument, KernelSource, Program, Side, TensorArgument, TupleArgument};
 pub use region::{Region, Span};
 pub use signal::Signal;
+pub use web_time::Instant;
 
 pub use crate::crc::CrcPlan;
 pub use crate::portable::{BoxFuture, HAS_THREADS};

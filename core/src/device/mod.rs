@@ -1,5 +1,6 @@
 //! The handle to an open device.
 
+mod memory;
 mod open;
 mod options;
 mod stream;
@@ -16,14 +17,13 @@ pub use open::{Survey, Unavailable};
 pub use options::{Budget, Options, Selector};
 pub use stream::ComputeStream;
 
-use crate::backend::{
-    Allocator, Capabilities, DeviceId, DeviceInfo, Executor, MemoryInfo, Program,
-};
+use crate::backend::{Allocator, Capabilities, DeviceId, DeviceInfo, Executor, Program};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Stats;
+
 use crate::order::{Completion, StreamId, TasksOwner};
 use crate::portable::MaybeSend;
 use crate::swap::Swap;
+use crate::trace::Trace;
 
 /// An open device, with its memory pools, streams and budget. Clones are the same device.
 ///
@@ -46,7 +46,7 @@ struct Open {
     spare_streams: Mutex<Vec<StreamId>>,
     executor: Arc<dyn Executor>,
     info: DeviceInfo,
-    budget: Option<u64>,
+
     passed_over: Vec<Unavailable>,
 }
 
@@ -71,23 +71,22 @@ impl Device {
         &self.0.passed_over
     }
 
-    /// Its memory and traffic as this library counts them.
-    pub fn stats(&self) -> Stats {
-        let compilations = self.0.compilations.load(Ordering::Relaxed);
-        Stats { budget: self.0.budget, compilations, ..self.0.swap.stats() }
+    /// Starts to record a [`Trace`]. That costs a few microseconds for each operation.
+    pub fn start_trace(&self) {
+        self.swap().link.streams.recorder.start();
     }
 
-    /// Its memory as the driver counts it, where the driver tells.
-    pub fn memory(&self) -> Option<MemoryInfo> {
-        self.0.executor.memory()
-    }
-
-    /// Waits for queued work, then returns cached device memory, cached host memory and staging.
-    pub fn trim(&self) -> Completion<'static, ()> {
+    /// Waits for queued work, and ends the recording that [`start_trace`](Self::start_trace) began.
+    pub fn finish_trace(&self) -> Completion<'static, Trace> {
         let device = self.clone();
         self.lazily(async move {
-            device.swap().trim().await;
-            Ok(())
+            let (swap, title) =
+                (device.swap(), format!("{} ({})", device.id(), device.info().name()));
+            swap.promises_settled().await;
+            swap.link.streams.wait_for_all().await;
+            let trace = swap.link.streams.recorder.finish(title, swap.link.streams.names());
+            trace
+                .ok_or_else(|| Error::invalid("no trace is being recorded: call start_trace first"))
         })
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Budget, Device, Open, Options};
 use crate::backend::{Capabilities, DeviceInfo, DeviceKind, MemoryKind, Platform, PlatformId};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{DevicePool, Pinning};
+use crate::memory::{DevicePool, Pinning, PoolSource};
 use crate::order::{Completion, Streams, TasksOwner};
 use crate::registry::Registry;
 use crate::swap::Swap;
@@ -167,14 +167,15 @@ impl Registry {
             .transpose()?;
         let pinning = Arc::new(Pinning { allocator: pinned, fallbacks: 0.into() });
         let link = Link::new(streams, manager, pinning, &options.link)?;
-        let pool = DevicePool::new(
-            allocator.clone(),
-            budget.unwrap_or(u64::MAX),
-            capabilities.max_allocation,
-            !options.no_pooling,
-        );
+        let source = PoolSource {
+            allocator: allocator.clone(),
+            max_allocation: capabilities.max_allocation,
+            total: memory.map(|memory| memory.total),
+            pooling: !options.no_pooling,
+        };
+        let pool = DevicePool::new(source, budget.unwrap_or(u64::MAX));
         let tasks = TasksOwner::new();
-        let swap = Arc::new(Swap::new(link, pool, tasks.0.clone(), capabilities));
+        let swap = Arc::new(Swap::new(link, pool, tasks.0.clone(), capabilities, &options.swap)?);
         log::info!("opened {} ({}) with a budget of {budget:?} bytes", info.id(), info.name());
         Ok(Device(Arc::new(Open {
             tasks,
@@ -186,7 +187,6 @@ impl Registry {
             spare_streams: Vec::new().into(),
             executor,
             info: info.clone(),
-            budget,
             passed_over,
         })))
     }

@@ -1,8 +1,10 @@
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use crate::backend::{DeviceId, MemoryInfo, PlatformId};
 use crate::error::{Error, Result};
+use crate::swap::{Pack, SwapOptions};
 use crate::transfer::LinkOptions;
 use crate::units::ByteSize;
 
@@ -14,6 +16,7 @@ pub struct Options {
     pub(super) budget: Option<Budget>,
     pub(super) no_pooling: bool,
     pub(super) link: LinkOptions,
+    pub(super) swap: SwapOptions,
 }
 
 impl Options {
@@ -47,6 +50,36 @@ impl Options {
     /// host's own memory. Where the driver does not tell, there is no cap.
     pub fn budget(mut self, budget: impl Into<Budget>) -> Self {
         self.budget = Some(budget.into());
+        self
+    }
+
+    /// Caps the host memory that holds tensors, pinned and ordinary, cached bytes included. Past it,
+    /// tensors go to the [spill folder](Self::spill_dir), and without one that is an error.
+    ///
+    /// The default is 80% of what the host has available, within its control group, and follows
+    /// that as it changes. A device in the host's memory shares those 80%.
+    pub fn host_budget(mut self, bytes: u64) -> Self {
+        self.swap.host_budget = Some(bytes);
+        self
+    }
+
+    /// Lets tensors that the host has no room for go to a file in this folder, which must exist.
+    /// The file has no name, only this user can read it, and it ends with the process.
+    pub fn spill_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.swap.spill_dir = Some(folder.into());
+        self
+    }
+
+    /// Sets whether evicted tensors are compressed.
+    pub fn pack(mut self, pack: Pack) -> Self {
+        self.swap.pack = pack;
+        self
+    }
+
+    /// With `false`, a tensor comes onto the device only when it is used or
+    /// [asked for](crate::Tensor::prefetch), not when a cycle foretells its use.
+    pub fn prefetch(mut self, prefetch: bool) -> Self {
+        self.swap.no_prefetch = !prefetch;
         self
     }
 

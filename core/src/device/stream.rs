@@ -37,7 +37,8 @@ impl Device {
             return Ok(self.stream());
         }
         let spare = self.0.spare_streams.lock().pop();
-        let id = spare.map_or_else(|| self.swap().link.streams.add(&**self.executor()), Ok)?;
+        let id = spare
+            .map_or_else(|| self.swap().link.streams.add(self.executor().create_stream()?), Ok)?;
         Ok(ComputeStream {
             id,
             _made: Some(Arc::new(Made(id, self.clone()))),

@@ -14,6 +14,7 @@ use crate::order::Operation;
 use crate::shape::{Scalar, Tree};
 use crate::swap::{Access, Pins, Storage};
 use crate::tensor::{Lease, Tensor, Tuple};
+use crate::trace::Label;
 
 /// What a place holds during one run.
 pub(super) enum Content {
@@ -103,7 +104,10 @@ impl Steps {
             return Ok(());
         }
         let arguments = self.arguments(index, &|storage| pins.block(storage).cloned());
-        let operation = Operation { keep: Some(Arc::new(program.clone())), ..Operation::default() };
+        let is_traced = self.device().swap().link.streams.recorder.is_on();
+        let label =
+            Label::kernel(if is_traced { step.kernel.name().to_owned() } else { String::new() });
+        let operation = Operation::new(label).keeping(&Arc::new(program.clone()));
         // SAFETY: the program is this device's and has checked the arguments. They are pinned, and
         // those that it writes have no other user.
         let work = pins.submit(self.stream.id(), operation, |stream| unsafe {

@@ -2,16 +2,21 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
+
+use web_time::Instant;
 
 use super::{AnyBacking, Backing, Block, MappedPool, NoRoom, RegionPool, Unpooled};
-use crate::backend::{ALIGNMENT, Allocator};
-use crate::error::Error;
+use crate::backend::Allocator;
+use crate::error::{Error, ErrorKind};
 use crate::order::{Fence, Fences, StreamId, Streams};
-use crate::units::MIB;
+use crate::units::{ByteSize, MIB};
 
 const LARGEST_SHARED_REGION: u64 = 64 * MIB;
 /// How many of the latest freed blocks are searched for one to reuse on the same stream.
 const REUSE_PROBES: usize = 8;
+/// After a refusal, the driver is asked for more only this often.
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 pub(crate) enum Allocation {
     /// The block, and earlier uses of it that the first write must come after.
@@ -22,13 +27,43 @@ pub(crate) enum Allocation {
     Later(Fence),
 }
 
+/// What a pool is made of, whatever its budget.
+pub(crate) struct PoolSource {
+    pub allocator: Arc<dyn Allocator>,
+    pub max_allocation: u64,
+    /// All of the device's memory, if that is known.
+    pub total: Option<u64>,
+    pub pooling: bool,
+}
+
+impl PoolSource {
+    fn backing(&self, budget: u64) -> AnyBacking {
+        let allocator = self.allocator.clone();
+        if !(self.pooling && allocator.wants_pooling()) {
+            Unpooled::new(allocator).into()
+        } else if let Some(mapped) = MappedPool::new(&*allocator, budget, self.total) {
+            mapped.into()
+        } else {
+            let largest_shared = LARGEST_SHARED_REGION.min(self.max_allocation);
+            RegionPool::new(allocator, budget, largest_shared).into()
+        }
+    }
+}
+
+/// The most that the driver may have for this pool, as its last refusal showed.
+struct Ceiling {
+    bytes: u64,
+    ask_again_at: Instant,
+}
+
 pub(crate) struct DevicePool {
     backing: AnyBacking,
+    source: PoolSource,
     /// Freed blocks that queued work still uses. Merged with their neighbours, they would make an
     /// upload into idle memory wait for an unrelated kernel.
     cooling: VecDeque<(Block, Fences)>,
-    rounding: u64,
-    pub budget: u64,
+    ceiling: Option<Ceiling>,
+    budget: u64,
     /// The part of the budget that memory outside the pool takes.
     pub charged: u64,
     pub live: u64,
@@ -36,27 +71,12 @@ pub(crate) struct DevicePool {
 }
 
 impl DevicePool {
-    pub fn new(
-        allocator: Arc<dyn Allocator>,
-        budget: u64,
-        max_allocation: u64,
-        pooling: bool,
-    ) -> Self {
-        let (backing, rounding) = if !(pooling && allocator.wants_pooling()) {
-            (Unpooled::new(allocator).into(), Unpooled::ROUNDING)
-        } else if let Some(mapped) = MappedPool::new(&*allocator, budget) {
-            (mapped.into(), ALIGNMENT)
-        } else {
-            (
-                RegionPool::new(allocator, budget, LARGEST_SHARED_REGION.min(max_allocation))
-                    .into(),
-                ALIGNMENT,
-            )
-        };
+    pub fn new(source: PoolSource, budget: u64) -> Self {
         Self {
-            backing,
+            backing: source.backing(budget),
+            source,
             cooling: VecDeque::new(),
-            rounding,
+            ceiling: None,
             budget,
             charged: 0,
             live: 0,
@@ -64,9 +84,30 @@ impl DevicePool {
         }
     }
 
+    pub fn budget(&self) -> u64 {
+        self.budget
+    }
+
+    /// Bounds growth from now on. It frees nothing.
+    pub fn set_budget(&mut self, budget: u64) {
+        (self.budget, self.ceiling) = (budget, None);
+        self.backing.retune(budget);
+    }
+
+    /// Whether it could make good use of that budget. If not, it should be emptied and rebuilt.
+    pub fn suits(&self, budget: u64) -> bool {
+        self.backing.suits(budget)
+    }
+
+    /// For a pool that has nothing reserved.
+    pub fn rebuild(&mut self, budget: u64) {
+        debug_assert_eq!(self.reserved(), 0);
+        self.backing = self.source.backing(budget);
+    }
+
     /// What a tensor of `size` bytes takes.
     pub fn rounded(&self, size: u64) -> u64 {
-        size.next_multiple_of(self.rounding)
+        size.next_multiple_of(self.backing.rounding())
     }
 
     pub fn reserved(&self) -> u64 {
@@ -80,7 +121,40 @@ impl DevicePool {
 
     /// The most that it can reserve beside what is charged.
     pub fn capacity(&self) -> u64 {
-        self.whole_units(self.budget - self.charged)
+        self.whole_units(self.budget.saturating_sub(self.charged))
+    }
+
+    /// The same, or less where the driver has refused that much.
+    pub fn effective_capacity(&self) -> u64 {
+        self.capacity().min(self.ceiling.as_ref().map_or(u64::MAX, |ceiling| ceiling.bytes))
+    }
+
+    /// The budget, or less where the driver has refused that much.
+    pub fn effective_budget(&self) -> u64 {
+        self.ceiling.as_ref().map_or(self.budget, |_| self.effective_capacity() + self.charged)
+    }
+
+    /// The bytes that allocations can be expected to get now.
+    pub fn free_bytes(&self) -> u64 {
+        self.limit().saturating_sub(self.live)
+    }
+
+    /// The largest block that it can ever have.
+    pub fn largest_block(&self) -> u64 {
+        let largest = self.full_capacity().min(self.source.max_allocation);
+        largest - largest % self.backing.rounding()
+    }
+
+    /// Lets the next allocation go past what the driver refused, and says whether that is new.
+    pub fn forget_refusal(&mut self) -> bool {
+        self.ceiling.take().is_some()
+    }
+
+    fn limit(&self) -> u64 {
+        match &self.ceiling {
+            Some(ceiling) if Instant::now() < ceiling.ask_again_at => self.effective_capacity(),
+            _ => self.capacity(),
+        }
     }
 
     fn whole_units(&self, bytes: u64) -> u64 {
@@ -89,7 +163,7 @@ impl DevicePool {
 
     /// Sets a part of the budget aside, if the pool has not taken it.
     pub fn try_charge(&mut self, bytes: u64) -> bool {
-        let fits = bytes <= self.budget - self.charged - self.reserved();
+        let fits = bytes <= self.budget.saturating_sub(self.charged + self.reserved());
         self.charged += if fits { bytes } else { 0 };
         self.note_peak();
         fits
@@ -101,6 +175,10 @@ impl DevicePool {
 
     /// Finds `size` bytes, already rounded, that `stream` will write first.
     pub fn allocate(&mut self, size: u64, stream: StreamId, streams: &Streams) -> Allocation {
+        // After the budget was lowered, even cached memory is not to be had.
+        if size > self.capacity().saturating_sub(self.live) {
+            return Allocation::Full(None);
+        }
         let settled = |(_, uses): &mut (Block, Fences)| uses.iter().all(|f| streams.reached(f));
         while let Some((block, _)) = self.cooling.pop_front_if(settled) {
             self.backing.give(block, Fences::default());
@@ -127,9 +205,9 @@ impl DevicePool {
         self.cooling.remove(index)
     }
 
-    /// Prefers idle memory, then new memory, and last memory that has to be waited for.
+    /// Prefers idle memory, then new memory, and last the memory that has to be waited for least.
     fn allocate_slowly(&mut self, size: u64, streams: &Streams) -> Result<(Block, Fences), NoRoom> {
-        if size > self.capacity() - self.live {
+        if size > self.free_bytes() {
             return Err(NoRoom::Full);
         }
         for (block, uses) in std::mem::take(&mut self.cooling) {
@@ -138,37 +216,51 @@ impl DevicePool {
                 None => self.backing.give(block, Fences::default()),
             }
         }
-        self.take_or_grow(size, streams).or_else(|no_room| {
-            if self.cooling.is_empty() {
-                return Err(no_room);
+        let first_try = self.take_or_grow(size, streams);
+        if first_try.is_ok() || self.cooling.is_empty() {
+            return first_try;
+        }
+        while let Some((block, uses)) = self.cooling.pop_front() {
+            self.backing.give(block, uses);
+            if let Some(found) = self.backing.take(size) {
+                return Ok(found);
             }
-            self.merge_cooling();
-            self.take_or_grow(size, streams)
-        })
+        }
+        match (self.take_or_grow(size, streams), first_try) {
+            (Err(NoRoom::Full), Err(refused @ NoRoom::Refused(_))) => Err(refused),
+            (second_try, _) => second_try,
+        }
     }
 
     fn take_or_grow(&mut self, size: u64, streams: &Streams) -> Result<(Block, Fences), NoRoom> {
         if let Some(found) = self.backing.take(size) {
             return Ok(found);
         }
-        self.backing.grow(size, self.capacity(), &|uses| streams.first_pending(uses))?;
+        let grown = self.backing.grow(size, self.limit(), &|uses| streams.first_pending(uses));
+        match &grown {
+            Err(NoRoom::Refused(error)) if error.kind() == ErrorKind::OutOfMemory => {
+                let bytes = self.whole_units(self.reserved() + size - 1).max(self.reserved());
+                log::info!("the driver has at most {} for this device: {error}", ByteSize(bytes));
+                let ask_again_at = Instant::now() + ASK_AGAIN_AFTER;
+                self.ceiling = Some(Ceiling { bytes, ask_again_at });
+            }
+            Ok(()) if self.reserved() > self.effective_capacity() => self.ceiling = None,
+            _ => {}
+        }
+        grown?;
         self.backing.take(size).ok_or(NoRoom::Full)
-    }
-
-    fn merge_cooling(&mut self) {
-        self.cooling.drain(..).for_each(|(block, uses)| self.backing.give(block, uses));
     }
 
     pub fn free(&mut self, block: Block, mut uses: Fences, streams: &Streams) {
         self.live -= block.span.size();
-        if matches!(self.backing, AnyBacking::Unpooled(_)) {
+        if !self.backing.caches() {
             // Nothing else would notice soon that the memory can go back.
             self.backing.trim(&|uses| streams.first_pending(uses));
             uses.retain(|fence| !streams.query(fence));
+            return self.backing.give(block, uses);
         }
         uses.retain(|fence| !streams.reached(fence));
-        if uses.is_empty() || streams.is_single() || matches!(self.backing, AnyBacking::Unpooled(_))
-        {
+        if uses.is_empty() || streams.is_single() {
             self.backing.give(block, uses);
         } else {
             self.cooling.push_back((block, uses));
@@ -177,7 +269,7 @@ impl DevicePool {
 
     /// Returns free memory to the driver, and names the fence that holds up the rest.
     pub fn trim(&mut self, streams: &Streams) -> Option<Fence> {
-        self.merge_cooling();
+        self.cooling.drain(..).for_each(|(block, uses)| self.backing.give(block, uses));
         self.backing.trim(&|uses| streams.first_pending(uses))
     }
 }

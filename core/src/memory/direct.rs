@@ -17,7 +17,7 @@ pub(super) struct Unpooled {
 
 impl Unpooled {
     /// The built-in kernels read 16 bytes at a time.
-    pub const ROUNDING: u64 = 16;
+    const ROUNDING: u64 = 16;
 
     pub fn new(allocator: Arc<dyn Allocator>) -> Self {
         Self { allocator, fresh: None, waiting: Vec::new(), reserved: 0 }
@@ -64,5 +64,13 @@ impl Backing for Unpooled {
 
     fn unit(&self) -> u64 {
         Self::ROUNDING
+    }
+
+    fn rounding(&self) -> u64 {
+        Self::ROUNDING
+    }
+
+    fn caches(&self) -> bool {
+        false
     }
 }

@@ -1,4 +1,4 @@
-//! Host memory for tensors: pinned while that lasts, and ordinary after it.
+//! Host memory for tensors, within a budget: pinned while that lasts, and ordinary after it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::{Backing, Block, NoRoom, RegionPool, rounded};
 use crate::backend::{Allocator, HostAllocator, Span};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::order::Fences;
 use crate::units::{ByteSize, MIB};
 
@@ -33,88 +33,160 @@ impl Pinning {
     }
 }
 
+/// What the pool has taken from the system, live or cached, and may take.
+#[derive(Clone, Copy)]
+pub(crate) struct HostUsage {
+    pub pinned: u64,
+    pub ordinary: u64,
+    pub peak: u64,
+    pub budget: u64,
+}
+
+impl HostUsage {
+    pub fn reserved(&self) -> u64 {
+        self.pinned + self.ordinary
+    }
+}
+
 pub(crate) struct HostPool {
     pub pinning: Arc<Pinning>,
-    pinned: Option<Mutex<RegionPool>>,
-    pinned_budget: u64,
-    ordinary: Mutex<RegionPool>,
+    pools: Mutex<Pools>,
     live: AtomicU64,
+}
+
+struct Pools {
+    pinned: Option<RegionPool>,
+    ordinary: RegionPool,
+    pinned_budget: u64,
+    budget: u64,
+    peak: u64,
 }
 
 impl HostPool {
     pub fn new(pinning: Arc<Pinning>, pinned_budget: u64) -> Arc<Self> {
-        let pool = |allocator, budget| {
-            Mutex::new(RegionPool::new(allocator, budget, LARGEST_SHARED_REGION))
-        };
-        Arc::new(Self {
+        let pool = |allocator, budget| RegionPool::new(allocator, budget, LARGEST_SHARED_REGION);
+        let pools = Pools {
             pinned: pinning.allocator.clone().map(|allocator| pool(allocator, pinned_budget)),
             ordinary: pool(Arc::new(Pinning::ORDINARY), u64::MAX),
             pinned_budget,
-            pinning,
-            live: AtomicU64::new(0),
-        })
+            budget: u64::MAX,
+            peak: 0,
+        };
+        Arc::new(Self { pools: Mutex::new(pools), pinning, live: AtomicU64::new(0) })
     }
 
-    /// A block whose contents are initialised, but left over from earlier uses.
-    pub fn allocate(self: &Arc<Self>, size: u64) -> Result<Arc<HostBlock>> {
-        let take = |pool: &Mutex<RegionPool>, limit| {
-            let (mut pool, size) = (pool.lock(), rounded(size.max(1)));
-            let found = pool.take(size).map(Ok).unwrap_or_else(|| {
-                pool.grow(size, limit, &|_| None)?;
-                pool.take(size).ok_or(NoRoom::Full)
-            });
-            found.map(|(block, _)| block).map_err(|no_room| match no_room {
-                NoRoom::Refused(error) => Some(error),
-                NoRoom::Full | NoRoom::Until(_) => None,
-            })
-        };
-        let (block, pinned) = match self
-            .pinned
-            .as_ref()
-            .map_or(Err(None), |pool| take(pool, self.pinned_budget))
-        {
-            Ok(block) => (block, true),
-            Err(cause) => {
-                self.pinning.fell_back(size, cause);
-                let full = || Error::new(ErrorKind::OutOfMemory, "the host's memory is full");
-                (take(&self.ordinary, u64::MAX).map_err(|error| error.unwrap_or_else(full))?, false)
-            }
-        };
-        self.live.fetch_add(block.span.size(), Ordering::Relaxed);
-        Ok(Arc::new(HostBlock { block: Some(block), size, pinned, pool: self.clone() }))
+    /// Bounds growth from now on. It frees nothing.
+    pub fn set_budget(&self, budget: u64) {
+        let pools = &mut *self.pools.lock();
+        pools.budget = budget;
+        pools.ordinary.retune(budget);
+        pools.pinned.iter_mut().for_each(|pinned| pinned.retune(budget.min(pools.pinned_budget)));
+    }
+
+    /// A block whose contents are initialised, but left over from earlier uses. `None` if the budget
+    /// has no room for it.
+    pub fn try_allocate(self: &Arc<Self>, size: u64) -> Result<Option<Arc<HostBlock>>> {
+        let mut pools = self.pools.lock();
+        let mut found = pools.take(size, &self.pinning)?;
+        if found.is_none() {
+            // Each pool's cache may stand in the other's way.
+            pools.trim();
+            found = pools.take(size, &self.pinning)?;
+        }
+        pools.peak = pools.peak.max(pools.usage().reserved());
+        Ok(found.map(|(block, pinned)| {
+            self.live.fetch_add(block.span.size(), Ordering::Relaxed);
+            Arc::new(HostBlock { memory: Memory::Pooled(block), size, pinned, pool: self.clone() })
+        }))
+    }
+
+    /// Memory that one operation needs in passing. With the budget taken it lies outside, so that
+    /// a full host leaves tensors readable.
+    pub fn allocate_in_passing(self: &Arc<Self>, size: u64) -> Result<Arc<HostBlock>> {
+        if let Some(block) = self.try_allocate(size)? {
+            return Ok(block);
+        }
+        let granule = Pinning::ORDINARY.granularity();
+        let span = Pinning::ORDINARY.allocate(size.max(1).next_multiple_of(granule))?.span();
+        let memory = Memory::Outside(span);
+        Ok(Arc::new(HostBlock { memory, size, pinned: false, pool: self.clone() }))
     }
 
     pub fn trim(&self) {
-        for pool in self.pinned.iter().chain([&self.ordinary]) {
-            pool.lock().trim(&|_| None);
-        }
+        self.pools.lock().trim();
     }
 
     pub fn live(&self) -> u64 {
         self.live.load(Ordering::Relaxed)
     }
 
-    pub fn reserved_pinned(&self) -> u64 {
-        self.pinned.as_ref().map_or(0, |pool| pool.lock().reserved())
+    pub fn usage(&self) -> HostUsage {
+        self.pools.lock().usage()
+    }
+}
+
+impl Pools {
+    /// A block, and whether it is pinned.
+    fn take(&mut self, size: u64, pinning: &Pinning) -> Result<Option<(Block, bool)>> {
+        let limit = self.pinned_budget.min(self.budget.saturating_sub(self.ordinary.reserved()));
+        let cause = match self.pinned.as_mut().map_or(Ok(None), |pool| take(pool, size, limit)) {
+            Ok(Some(block)) => return Ok(Some((block, true))),
+            refused => refused.err(),
+        };
+        let limit = self.budget.saturating_sub(self.usage().pinned);
+        let block = take(&mut self.ordinary, size, limit)?;
+        Ok(block.inspect(|_| pinning.fell_back(size, cause)).map(|block| (block, false)))
     }
 
-    pub fn reserved_ordinary(&self) -> u64 {
-        self.ordinary.lock().reserved()
+    fn trim(&mut self) {
+        for pool in self.pinned.iter_mut().chain([&mut self.ordinary]) {
+            pool.trim(&|_| None);
+        }
+    }
+
+    fn usage(&self) -> HostUsage {
+        HostUsage {
+            pinned: self.pinned.as_ref().map_or(0, RegionPool::reserved),
+            ordinary: self.ordinary.reserved(),
+            peak: self.peak,
+            budget: self.budget,
+        }
+    }
+}
+
+fn take(pool: &mut RegionPool, size: u64, limit: u64) -> Result<Option<Block>> {
+    let size = rounded(size.max(1));
+    if let Some((block, _)) = pool.take(size) {
+        return Ok(Some(block));
+    }
+    match pool.grow(size, limit, &|_| None) {
+        Ok(()) => Ok(pool.take(size).map(|(block, _)| block)),
+        Err(NoRoom::Refused(error)) => Err(error),
+        Err(NoRoom::Full | NoRoom::Until(_)) => Ok(None),
     }
 }
 
 /// Host memory that returns to its pool on drop. Queued work holds a reference, so it needs no fences.
 pub(crate) struct HostBlock {
-    block: Option<Block>,
+    memory: Memory,
     pub size: u64,
     pub pinned: bool,
     pool: Arc<HostPool>,
 }
 
+enum Memory {
+    Pooled(Block),
+    Outside(Span),
+    Freed,
+}
+
 impl HostBlock {
     /// The whole block, with its rounding.
     pub fn span(&self) -> &Span {
-        &self.block.as_ref().expect("only `drop` takes the block").span
+        match &self.memory {
+            Memory::Pooled(Block { span, .. }) | Memory::Outside(span) => span,
+            Memory::Freed => unreachable!("only `drop` frees the block"),
+        }
     }
 
     /// Whether the device that `pinning` belongs to can copy it directly.
@@ -146,9 +218,11 @@ impl HostBlock {
 
 impl Drop for HostBlock {
     fn drop(&mut self) {
-        let Some(block) = self.block.take() else { return };
+        let Memory::Pooled(block) = std::mem::replace(&mut self.memory, Memory::Freed) else {
+            return;
+        };
         self.pool.live.fetch_sub(block.span.size(), Ordering::Relaxed);
-        let pool = self.pool.pinned.as_ref().filter(|_| self.pinned).unwrap_or(&self.pool.ordinary);
-        pool.lock().give(block, Fences::default());
+        let Pools { pinned, ordinary, .. } = &mut *self.pool.pools.lock();
+        pinned.as_mut().filter(|_| self.pinned).unwrap_or(ordinary).give(block, Fences::default());
     }
 }

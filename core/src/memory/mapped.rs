@@ -18,6 +18,10 @@ const MAX_PAGE: u64 = 32 * MIB;
 const ADDRESSES_PER_BYTE: u64 = 8;
 const MAX_ADDRESSES: u64 = 4096 * GIB;
 
+fn least_addresses(budget: u64) -> u64 {
+    budget.saturating_mul(2).min(MAX_ADDRESSES)
+}
+
 pub(super) struct MappedPool {
     space: Box<dyn AddressSpace>,
     region: Region,
@@ -37,10 +41,13 @@ struct Plan {
 
 impl MappedPool {
     /// `None` where the allocator cannot map, or the budget is too small for its pages.
-    pub fn new(allocator: &dyn Allocator, budget: u64) -> Option<Self> {
+    /// Its addresses suffice for a later budget of the device's `total` memory too.
+    pub fn new(allocator: &dyn Allocator, budget: u64, total: Option<u64>) -> Option<Self> {
         let smallest = allocator.page_size().filter(|&page| page * MIN_PAGES <= budget)?;
         let page = smallest * power_of_two_below((budget / TARGET_PAGES).min(MAX_PAGE) / smallest);
-        let addresses = budget.saturating_mul(ADDRESSES_PER_BYTE).min(MAX_ADDRESSES) / page * page;
+        let addresses =
+            budget.saturating_mul(ADDRESSES_PER_BYTE).max(total.map_or(0, least_addresses));
+        let addresses = addresses.min(MAX_ADDRESSES).next_multiple_of(page);
         let space = allocator.reserve(addresses);
         let space = space.inspect_err(|error| log::warn!("the pool will not map: {error}")).ok()?;
         let mut list = FreeList::default();
@@ -200,5 +207,9 @@ impl Backing for MappedPool {
 
     fn unit(&self) -> u64 {
         self.page
+    }
+
+    fn suits(&self, budget: u64) -> bool {
+        self.page * MIN_PAGES <= budget && least_addresses(budget) <= self.region.size()
     }
 }

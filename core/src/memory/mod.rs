@@ -7,18 +7,20 @@ mod free_list;
 mod host_pool;
 mod mapped;
 mod regions;
+mod spill;
 mod stats;
 #[cfg(test)]
 mod tests;
 
 use enum_dispatch::enum_dispatch;
 
-pub(crate) use device_pool::{Allocation, DevicePool};
+pub(crate) use device_pool::{Allocation, DevicePool, PoolSource};
 use direct::Unpooled;
 pub(crate) use free_list::{FreeList, NodeId};
 pub(crate) use host_pool::{HostBlock, HostPool, Pinning};
 use mapped::MappedPool;
 use regions::RegionPool;
+pub(crate) use spill::{SpillFile, Spilled};
 pub use stats::Stats;
 
 use crate::backend::{ALIGNMENT, Span};
@@ -71,6 +73,24 @@ trait Backing {
 
     /// What is reserved is a multiple of this.
     fn unit(&self) -> u64;
+
+    /// Requests are multiples of this.
+    fn rounding(&self) -> u64 {
+        ALIGNMENT
+    }
+
+    /// Whether a freed block can serve another request.
+    fn caches(&self) -> bool {
+        true
+    }
+
+    /// Adapts to a new budget, as far as it can while it has blocks out.
+    fn retune(&mut self, _budget: u64) {}
+
+    /// Whether that was far enough.
+    fn suits(&self, _budget: u64) -> bool {
+        true
+    }
 }
 
 #[enum_dispatch(Backing)]

@@ -22,6 +22,8 @@ pub(super) struct RegionPool {
     allocator: Arc<dyn Allocator>,
     granularity: u64,
     largest_shared: u64,
+    /// The same, whatever the budget.
+    shared_limit: u64,
     regions: Slab<Region>,
     /// The shared regions, then the dedicated ones.
     lists: [FreeList; 2],
@@ -32,20 +34,22 @@ pub(super) struct RegionPool {
 }
 
 impl RegionPool {
-    pub fn new(allocator: Arc<dyn Allocator>, budget: u64, largest_shared: u64) -> Self {
+    pub fn new(allocator: Arc<dyn Allocator>, budget: u64, shared_limit: u64) -> Self {
         let granularity = allocator.granularity().max(ALIGNMENT);
-        Self {
+        let mut pool = Self {
             allocator,
             granularity,
-            largest_shared: power_of_two_below(largest_shared.min(budget / MIN_REGIONS))
-                .max(granularity),
+            largest_shared: 0,
+            shared_limit,
             regions: Slab::new(),
             lists: Default::default(),
             smallest_region: u64::MAX,
             reserved: 0,
             taken: 0,
             peak_taken: 0,
-        }
+        };
+        pool.retune(budget);
+        pool
     }
 
     fn is_dedicated(&self, size: u64) -> bool {
@@ -171,5 +175,10 @@ impl Backing for RegionPool {
 
     fn unit(&self) -> u64 {
         self.granularity
+    }
+
+    fn retune(&mut self, budget: u64) {
+        let share = power_of_two_below(self.shared_limit.min(budget / MIN_REGIONS));
+        self.largest_shared = share.max(self.granularity);
     }
 }

@@ -98,7 +98,7 @@ unsafe impl AddressSpace for (Driver, u64) {
 fn pool(mapped: bool, memory: u64) -> (AnyBacking, Driver) {
     let driver = Driver { pages: Arc::default(), memory };
     let backing = match mapped {
-        true => MappedPool::new(&driver, BUDGET).unwrap().into(),
+        true => MappedPool::new(&driver, BUDGET, None).unwrap().into(),
         false => RegionPool::new(Arc::new(driver.clone()), BUDGET, BUDGET).into(),
     };
     (backing, driver)

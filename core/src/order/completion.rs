@@ -10,8 +10,9 @@ use crate::portable::{BoxFuture, MaybeSend};
 /// An operation that may have to wait. Await it on any executor, block on it with
 /// [`wait`](Self::wait), or hand it a callback with [`on_done`](Self::on_done).
 ///
-/// Swaps and copies between devices start at once, and finish even if their completion is dropped. Everything else starts
-/// when it is first polled, and stops when it is dropped. Dropping or forgetting a completion is
+/// Swaps, hints, changes of budget and copies between devices start at once, and finish even if their
+/// completion is dropped. Everything else starts when it is first polled, and stops when it is
+/// dropped. Dropping or forgetting a completion is
 /// always sound: memory that it borrows for `'a` is only touched during a poll.
 #[must_use = "await it, or call `wait` or `on_done`"]
 pub struct Completion<'a, T> {
@@ -31,6 +32,14 @@ impl<'a, T> Completion<'a, T> {
         future: impl Future<Output = Result<T>> + MaybeSend + 'a,
     ) -> Self {
         Self { future: Some(Box::pin(future)), tasks: tasks.clone() }
+    }
+
+    /// Changes the result, if there is one.
+    pub fn map<U>(self, change: impl FnOnce(T) -> U + MaybeSend + 'a) -> Completion<'a, U>
+    where
+        T: 'a,
+    {
+        Completion::on(&self.tasks.clone(), async move { self.await.map(change) })
     }
 
     /// Names the operation. The label stands in front of its error, and in the log at debug level.

@@ -7,10 +7,14 @@ use std::task::Poll;
 
 use smallvec::SmallVec;
 
+use web_time::Instant;
+
+use super::timing::Timing;
 use super::{Fence, StreamId, Work};
 use crate::backend::Event;
 use crate::error::{Direction, Error, ErrorKind};
 use crate::portable::Opaque;
+use crate::trace::Recorder;
 
 pub(super) const MAX_STREAMS: usize = 64;
 
@@ -20,6 +24,7 @@ pub(super) struct Queued {
     pub direction: Option<Direction>,
     pub inputs: SmallVec<[Work; 3]>,
     pub keep: Option<Arc<dyn Opaque>>,
+    pub timing: Option<Box<Timing>>,
 }
 
 /// The last retired tick of each stream, readable without a lock.
@@ -41,6 +46,8 @@ pub(super) struct Timeline {
     /// The first failure of queued work since the last sync.
     pub unreported: Option<Error>,
     pub queued: VecDeque<Queued>,
+    /// When the last traced operation ended.
+    busy_until: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -49,6 +56,7 @@ pub(super) struct Log {
     /// What retired operations kept alive. Dropping it can run any code, so not under a lock.
     pub spent: Vec<Arc<dyn Opaque>>,
     pub lost: Option<Error>,
+    pub recorder: Arc<Recorder>,
 }
 
 impl Log {
@@ -84,6 +92,10 @@ impl Log {
             if let Err(error) = done.inputs.iter().try_for_each(Work::check).and(outcome) {
                 self.timelines[stream].unreported.get_or_insert_with(|| error.clone());
                 self.fail(&done.work, error);
+            }
+            if let Some(timing) = done.timing {
+                let busy_until = &mut self.timelines[stream].busy_until;
+                timing.record(up_to.stream, busy_until, done.work.check().is_err(), &self.recorder);
             }
             self.spent.extend(done.keep);
             progress.0[stream].store(done.work.fence().tick, Ordering::Release);

@@ -7,6 +7,7 @@ mod log;
 mod streams;
 mod tasks;
 pub(crate) mod threads;
+mod timing;
 mod waiting;
 
 pub use completion::Completion;

@@ -1,15 +1,19 @@
 //! Puts operations on a device's streams, in an order that their memory allows.
 
 use std::sync::{Arc, OnceLock};
+use std::task::Waker;
 
 use smallvec::SmallVec;
+use web_time::Instant;
 
 use super::log::{Log, MAX_STREAMS, Progress, Queued, Timeline, in_direction};
+use super::timing::Timing;
 use super::waiting::Watcher;
 use super::{Fence, Fences, HotLock, StreamId, Work};
 use crate::backend::{Executor, Stream};
 use crate::error::{Direction, Error, ErrorKind, Result};
 use crate::portable::{HAS_THREADS, Opaque};
+use crate::trace::{Label, Recorder};
 
 /// A stream that nobody waits for is still retired this often, which bounds its log.
 const RETIRE_EVERY: u64 = 32;
@@ -24,11 +28,20 @@ pub(crate) struct Operation {
     /// Lives until the operation is done.
     pub keep: Option<Arc<dyn Opaque>>,
     pub direction: Option<Direction>,
+    pub label: Label,
 }
 
 impl Operation {
-    pub fn copy(direction: Direction, input: Option<Work>) -> Self {
-        Self { inputs: input.into_iter().collect(), direction: Some(direction), ..Self::default() }
+    pub fn new(label: Label) -> Self {
+        Self { label, ..Self::default() }
+    }
+
+    pub fn copy(direction: Direction, input: Option<Work>, label: Label) -> Self {
+        Self { inputs: input.into_iter().collect(), direction: Some(direction), ..Self::new(label) }
+    }
+
+    pub fn keeping(self, kept: &Arc<impl Opaque>) -> Self {
+        Self { keep: Some(kept.clone()), ..self }
     }
 }
 
@@ -57,29 +70,32 @@ pub(crate) struct Streams {
     pub compute: StreamId,
     pub upload: StreamId,
     pub download: StreamId,
+    pub recorder: Arc<Recorder>,
     pub(super) timelines: Arc<Timelines>,
     lanes: [OnceLock<Box<Lane>>; MAX_STREAMS],
 }
 
 impl Streams {
     pub fn new(executor: &dyn Executor) -> Result<Self> {
+        let log = Log::default();
         let mut streams = Self {
+            recorder: log.recorder.clone(),
             compute: StreamId(0),
             upload: StreamId(0),
             download: StreamId(0),
-            timelines: Arc::new(Timelines { log: HotLock::default(), progress: Progress::new() }),
+            timelines: Arc::new(Timelines { log: HotLock::new(log), progress: Progress::new() }),
             lanes: [const { OnceLock::new() }; MAX_STREAMS],
         };
-        streams.add(executor)?;
+        streams.add(executor.create_stream()?)?;
         if executor.capabilities().separate_streams {
-            streams.upload = streams.add(executor)?;
-            streams.download = streams.add(executor)?;
+            streams.upload = streams.add(executor.create_copy_stream()?)?;
+            streams.download = streams.add(executor.create_copy_stream()?)?;
         }
         Ok(streams)
     }
 
-    pub fn add(&self, executor: &dyn Executor) -> Result<StreamId> {
-        let stream = HotLock::new(executor.create_stream()?);
+    pub fn add(&self, stream: Box<dyn Stream>) -> Result<StreamId> {
+        let stream = HotLock::new(stream);
         let mut log = self.timelines.log.lock();
         let id = StreamId(log.timelines.len());
         let lane = self.lanes.get(id.0).ok_or_else(|| {
@@ -123,7 +139,13 @@ impl Streams {
 
         let mut stream = self.lane(id).stream.lock();
         let queued = waits.iter().try_for_each(|event| stream.wait(event));
+        let mut timing = self.recorder.is_on().then(|| {
+            let (label, queued_at) = (std::mem::take(&mut operation.label), Instant::now());
+            Box::new(Timing { label, queued_at, start: stream.timestamp(), end: None })
+        });
         let queued = queued.and_then(|()| queue(&mut **stream));
+        timing.iter_mut().for_each(|timing| timing.end = stream.timestamp());
+        let is_timed_by_host = timing.as_ref().is_some_and(|timing| timing.end.is_none());
         let event = stream.signal();
 
         let mut log = self.timelines.log.lock();
@@ -136,9 +158,19 @@ impl Streams {
         }
         let timeline = &mut log.timelines[id.0];
         timeline.submitted = fence.tick;
-        timeline.queued.push_back(Queued { work: work.clone(), event, direction, inputs, keep });
+        timeline.queued.push_back(Queued {
+            work: work.clone(),
+            event,
+            direction,
+            inputs,
+            keep,
+            timing,
+        });
         drop((log, stream));
-        if fence.tick.is_multiple_of(RETIRE_EVERY) {
+        if is_timed_by_host {
+            // A watcher then sees its end as it comes.
+            let _ = self.poll_fence(fence, Waker::noop());
+        } else if fence.tick.is_multiple_of(RETIRE_EVERY) {
             self.timelines.retire(fence);
         }
         work
@@ -170,6 +202,18 @@ impl Streams {
     pub fn tails(&self) -> Vec<Fence> {
         let count = self.timelines.log.lock().timelines.len();
         (0..count).map(|stream| self.tail(StreamId(stream))).collect()
+    }
+
+    /// What a trace calls each stream.
+    pub fn names(&self) -> Vec<String> {
+        let name = |tail: Fence| match tail.stream {
+            _ if self.is_single() => "queue".into(),
+            stream if stream == self.compute => "compute".into(),
+            stream if stream == self.upload => "upload".into(),
+            stream if stream == self.download => "download".into(),
+            stream => format!("compute {}", stream.0 - self.download.0 + 1),
+        };
+        self.tails().into_iter().map(name).collect()
     }
 
     /// Retires all finished work, and drops what it kept alive.

@@ -25,6 +25,13 @@ impl Streams {
         poll_fn(|cx| self.poll_fence(fence, cx.waker())).await;
     }
 
+    /// Waits for everything that is queued so far.
+    pub async fn wait_for_all(&self) {
+        for tail in self.tails() {
+            self.wait(tail).await;
+        }
+    }
+
     /// Waits for the work, and says how it went.
     pub async fn finish(&self, work: &Work) -> Result<()> {
         self.wait(work.fence()).await;
@@ -68,7 +75,7 @@ impl Streams {
         self.reached(fence)
     }
 
-    fn poll_fence(&self, fence: Fence, waker: &Waker) -> Poll<()> {
+    pub(super) fn poll_fence(&self, fence: Fence, waker: &Waker) -> Poll<()> {
         self.timelines.retire(fence);
         let Some(event) = self.timelines.log.lock().event(fence) else { return Poll::Ready(()) };
         if !event.wake_when_done(waker) {

@@ -8,6 +8,7 @@ use super::{Access, Storage};
 use crate::backend::Executor;
 use crate::error::{Direction, Result};
 use crate::order::Operation;
+use crate::trace::Label;
 use crate::transfer::{Input, Target};
 use crate::units::MIB;
 
@@ -22,7 +23,7 @@ impl Storage {
         range: Range<u64>,
     ) -> Result<()> {
         for start in range.clone().step_by(PIECE as usize) {
-            let piece = self.swap.link.host.allocate(PIECE.min(range.end - start))?;
+            let piece = self.swap.link.host.allocate_in_passing(PIECE.min(range.end - start))?;
             // SAFETY: the block is new, and not shared yet.
             source.read(start, Target::new(unsafe { piece.bytes_mut() })).await?;
             if start > range.start {
@@ -60,7 +61,8 @@ impl Storage {
             streams.wait(fence).await;
         }
         let (src, dst) = (from.items[0].padded(), to.items[0].padded());
-        let operation = Operation::copy(Direction::DeviceToDevice, None);
+        let operation =
+            Operation::copy(Direction::DeviceToDevice, None, Label::copy("from peer", self.size));
         // SAFETY: both blocks are pinned and settled, the source until the copy has ended.
         let work = to.submit(streams.upload, operation, |stream| unsafe {
             stream.copy_from_peer(&**peer, &src, &dst)

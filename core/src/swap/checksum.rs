@@ -3,13 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::table::Resident;
+use super::entry::Resident;
 use super::{Access, Storage};
 use crate::backend::ALIGNMENT;
 use crate::crc::{crc32c, crc32c_combine};
 use crate::error::Result;
 use crate::memory::HostBlock;
 use crate::order::{Operation, Work};
+use crate::shape::{DType, Layout};
+use crate::trace::Label;
 use crate::transfer::Target;
 use crate::units::{MIB, power_of_two_below};
 
@@ -41,16 +43,18 @@ impl Storage {
     /// The kernels read 16 bytes at a time, which only foreign memory may not allow.
     fn is_in_whole_vectors(&self) -> bool {
         let table = self.swap.lock();
-        table[self.id].resident.as_ref().map(Resident::span).is_none_or(|span| {
+        table[self.key.id].resident.as_ref().map(Resident::span).is_none_or(|span| {
             span.address().is_multiple_of(16) && span.size() >= self.size.next_multiple_of(16)
         })
     }
 
     async fn checksum_in_pieces(&self) -> Result<u32> {
-        let piece_size = power_of_two_below(self.swap.largest_resident / PIECES_PER_BUDGET);
+        let piece_size =
+            power_of_two_below(self.swap.lock().pool.largest_block() / PIECES_PER_BUDGET);
         let (mut crc, mut running) = (0, None);
         for range in self.pieces(piece_size.clamp(ALIGNMENT, LARGEST_PIECE)) {
-            let piece = Self::blank(&self.swap, range.end - range.start);
+            let piece =
+                Self::blank(&self.swap, &Layout::new(DType::U8, [range.end - range.start])?);
             piece.copy_from(0, self, range).await?;
             if let Some(earlier) = running.replace(piece.start_sum().await?) {
                 crc = self.extend(crc, earlier).await?;
@@ -79,14 +83,14 @@ impl Storage {
 
     async fn start_sum(&self) -> Result<Sum> {
         let streams = &self.swap.link.streams;
-        let result = self.swap.link.host.allocate(4)?;
+        let result = self.swap.link.host.allocate_in_passing(4)?;
         if !result.pinned && !streams.is_single() {
             // A driver copies to ordinary memory inside the call, behind all that is queued.
             streams.wait(streams.tail(streams.compute)).await;
         }
         let mut pins = self.swap.acquire(&[(self, Access::Read)], streams.compute).await?;
         let (src, dst) = (pins.items[0].block.part(0, self.size), result.span().part(0, 4));
-        let operation = Operation { keep: Some(result.clone()), ..Operation::default() };
+        let operation = Operation::new(Label::kernel("checksum")).keeping(&result);
         // SAFETY: the block is pinned, and the operation keeps `result`, which nobody reads yet.
         let work = pins
             .submit(streams.compute, operation, |stream| unsafe { stream.checksum(&src, &dst) });

@@ -2,13 +2,16 @@
 
 use std::sync::Arc;
 
-use super::pins::Pinned;
+use super::entry::{Memory, Resident};
 use super::placement::Obstacle;
-use super::table::{Entry, Memory, Resident, Table};
+use super::saving::Departure;
+use super::table::Table;
 use super::{Access, Storage, Swap};
 use crate::backend::{Advice, Span};
-use crate::error::{Error, ErrorKind, Result, Shortage};
+use crate::error::{ErrorKind, Result};
 use crate::order::{Fences, Operation};
+use crate::shape::Layout;
+use crate::trace::Label;
 
 /// A part of the budget that is set aside for memory outside the pool, until this is dropped.
 pub(crate) struct Charge {
@@ -27,21 +30,20 @@ impl Drop for Charge {
 pub(super) struct Fixed {
     pub span: Span,
     /// After the span, so that the budget is given back once the memory is.
-    _charge: Option<Charge>,
+    charge: Option<Charge>,
+}
+
+impl Fixed {
+    pub fn is_charged(&self) -> bool {
+        self.charge.is_some()
+    }
 }
 
 impl Swap {
     /// Sets `bytes` of the budget aside, and evicts what stands in the way.
     pub async fn charge(self: &Arc<Self>, bytes: u64) -> Result<Charge> {
-        loop {
-            let mut victims = Vec::new();
-            let attempt = self.lock().try_charge(bytes, &mut victims);
-            let evictions = self.start_evictions(victims);
-            match attempt? {
-                Ok(()) => return Ok(Charge { swap: self.clone(), bytes }),
-                Err(obstacle) => self.overcome(obstacle, evictions).await?,
-            }
-        }
+        self.persist(|table, victims| table.try_charge(bytes, victims)).await?;
+        Ok(Charge { swap: self.clone(), bytes })
     }
 
     /// Drops fixed memory once the device has left it. That runs the user's deleter.
@@ -70,56 +72,35 @@ impl Table {
     fn try_charge(
         &mut self,
         bytes: u64,
-        victims: &mut Vec<Pinned>,
+        victims: &mut Vec<Departure>,
     ) -> Result<Result<(), Obstacle>> {
-        if bytes > (self.pool.budget - self.pool.charged).saturating_sub(self.totals.leased) {
-            return self.wait_or_refuse(bytes, None);
+        let budget = self.pool.budget();
+        if bytes > budget {
+            let cause = "this can never fit the device's budget";
+            return Err(self.short_of(ErrorKind::NeverFits, cause, bytes, budget));
         }
-        while !self.pool.try_charge(bytes) {
-            let held_up = self.pool.trim(&self.streams);
-            if self.pool.try_charge(bytes) {
-                break;
-            }
-            match self.oldest().filter(|_| held_up.is_none() && self.totals.leaving < bytes) {
-                Some(oldest) => self.evict(oldest, victims),
-                None => return self.wait_or_refuse(bytes, held_up.map(Obstacle::Fence)),
-            }
-        }
-        Ok(Ok(()))
-    }
-
-    fn wait_or_refuse(
-        &self,
-        bytes: u64,
-        obstacle: Option<Obstacle>,
-    ) -> Result<Result<(), Obstacle>> {
-        let shortage = Shortage { requested: bytes, capacity: self.pool.budget, ..self.shortage() };
-        if bytes > shortage.capacity {
-            return Err(Error::short_of(
-                ErrorKind::NeverFits,
-                "this can never fit the device's budget",
-                shortage,
-            ));
-        }
-        let passing =
-            (self.totals.pins > 0 || self.retiring > 0).then_some(Obstacle::Pins(self.epoch));
-        let full = || {
-            Error::short_of(
-                ErrorKind::FullNow,
-                "the device is full now, until leases end",
-                shortage,
-            )
+        let left = (budget - bytes).checked_sub(self.pool.charged);
+        let obstacle = match left.filter(|&left| left >= self.totals.leased) {
+            Some(left) => self.shrink_to(left, "unified memory", victims).err().flatten(),
+            None => self.passing_obstacle(),
         };
-        obstacle.or(passing).map(Err).ok_or_else(full)
+        if self.pool.try_charge(bytes) {
+            return Ok(Ok(()));
+        }
+        let cause = "the device is full now, until leases end";
+        obstacle.map(Err).ok_or_else(|| self.short_of(ErrorKind::FullNow, cause, bytes, budget))
     }
 }
 
 impl Storage {
-    /// `span` covers `size` bytes and their padding, and holds the value already.
-    pub fn fixed(swap: &Arc<Swap>, size: u64, span: Span, charge: Option<Charge>) -> Self {
-        let memory = Memory::Fixed(Fixed { span, _charge: charge });
+    /// `span` covers the tensor's bytes and their padding, and holds the value already.
+    pub fn fixed(swap: &Arc<Swap>, layout: &Layout, span: Span, charge: Option<Charge>) -> Self {
+        let (storage, memory) = (Self::blank(swap, layout), Memory::Fixed(Fixed { span, charge }));
         let resident = Resident { memory, uses: Fences::default(), written: None };
-        Self { swap: swap.clone(), size, id: swap.lock().insert(Entry::fixed(size, resident)) }
+        swap.lock().update(storage.key.id, |entry| {
+            (entry.resident, entry.blank) = (Some(resident), false)
+        });
+        storage
     }
 
     /// Waits until the device has left the memory, and returns it. The caller keeps writers away,
@@ -150,7 +131,9 @@ impl Storage {
         let mut pins = self.swap.acquire(&[(self, Access::Read)], stream).await?;
         let Some(span) = pins.block(self).cloned() else { return Ok(()) };
         // SAFETY: the caller has checked that the block is unified, and it is pinned.
-        pins.submit(stream, Operation::default(), |stream| unsafe { stream.advise(&span, advice) })
-            .check()
+        pins.submit(stream, Operation::new(Label::copy("advise", self.size)), |stream| unsafe {
+            stream.advise(&span, advice)
+        })
+        .check()
     }
 }

@@ -5,50 +5,98 @@
 //! request's way ends without the user, except the user's own leases.
 
 mod across;
+mod budgets;
 mod checksum;
 mod copy;
+mod entry;
 mod fixed;
+mod forecast;
+mod hints;
+mod host_tier;
 mod motion;
+mod packing;
 mod pins;
 mod placement;
+mod planning;
+mod prefetch;
 mod promise;
+mod refusal;
+mod saving;
 mod storage;
 mod table;
+mod writing;
 
 use std::future::poll_fn;
 use std::ops::{Deref, DerefMut};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::task::Poll;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Poll, Waker};
 
 use parking_lot::{Mutex, MutexGuard};
+use web_time::Instant;
 
+use budgets::HostLimit;
+pub use packing::Pack;
 pub(crate) use pins::{Access, Held, Pins};
 pub(crate) use promise::Promise;
 pub(crate) use storage::Storage;
-use table::Table;
+use table::{Deferred, Table};
 
 use crate::backend::Capabilities;
-use crate::memory::{DevicePool, Stats};
+use crate::error::Result;
+use crate::memory::{DevicePool, SpillFile, Stats};
 use crate::order::Tasks;
+use crate::trace::{Levels, Record};
 use crate::transfer::Link;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct SwapOptions {
+    pub host_budget: Option<u64>,
+    pub spill_dir: Option<PathBuf>,
+    pub pack: Pack,
+    pub no_prefetch: bool,
+}
+
+/// What the options come to on one device.
+#[derive(Clone, Copy)]
+struct Policy {
+    pack: Pack,
+    prefetch: bool,
+    spills: bool,
+}
 
 pub(crate) struct Swap {
     // First, because dropping it waits until the device has left the table's memory.
     pub link: Link,
     pub tasks: Tasks,
     pub capabilities: Capabilities,
-    /// The largest tensor that can be on the device. Larger ones live on the host.
-    pub largest_resident: u64,
+    policy: Policy,
+    spill: Option<Arc<SpillFile>>,
+    host_limit: Mutex<HostLimit>,
     table: Mutex<Table>,
 }
 
 impl Swap {
-    pub fn new(link: Link, pool: DevicePool, tasks: Tasks, capabilities: Capabilities) -> Self {
-        let largest = pool.full_capacity().min(capabilities.max_allocation);
-        let largest_resident = largest - largest % pool.rounded(1);
-        let table = Mutex::new(Table::new(pool, link.streams.clone(), largest_resident));
-        Self { link, tasks, capabilities, largest_resident, table }
+    pub fn new(
+        link: Link,
+        pool: DevicePool,
+        tasks: Tasks,
+        capabilities: Capabilities,
+        options: &SwapOptions,
+    ) -> Result<Self> {
+        let spill = options.spill_dir.as_deref().map(SpillFile::create).transpose()?;
+        let policy = Policy {
+            pack: options.pack.on(&capabilities),
+            prefetch: !options.no_prefetch,
+            spills: spill.is_some(),
+        };
+        link.host.set_budget(options.host_budget.unwrap_or(u64::MAX));
+        let host_limit = Mutex::new(
+            options.host_budget.map_or(HostLimit::Following(None), |_| HostLimit::Given),
+        );
+        let table = Mutex::new(Table::new(pool, link.streams.clone(), policy));
+        Ok(Self { link, tasks, capabilities, policy, spill, host_limit, table })
     }
 
     fn lock(self: &Arc<Self>) -> TableGuard<'_> {
@@ -73,41 +121,63 @@ impl Swap {
     /// Waits for queued work, and returns all free memory to the driver and the system.
     pub async fn trim(self: &Arc<Self>) {
         let streams = &self.link.streams;
-        for tail in streams.tails() {
-            streams.wait(tail).await;
-        }
+        streams.wait_for_all().await;
+        streams.retire_all();
         self.lock().pool.trim(streams);
         self.link.trim();
     }
 
     pub fn stats(self: &Arc<Self>) -> Stats {
-        let (link, host) = (&self.link, &self.link.host);
+        let (link, load) = (&self.link, |counter: &AtomicU64| counter.load(Ordering::Relaxed));
         link.streams.retire_all();
-        let stats = Stats {
-            host_live: host.live(),
-            host_pinned: host.reserved_pinned(),
-            host_ordinary: host.reserved_ordinary(),
-            staging: link.staging_reserved(),
-            pin_fallbacks: host.pinning.fallbacks.load(Ordering::Relaxed),
-            bytes_to_device: link.bytes_to_device.load(Ordering::Relaxed),
-            bytes_to_host: link.bytes_to_host.load(Ordering::Relaxed),
-            ..Stats::default()
-        };
+        self.follow_available_memory();
+        let (host, staging, spill) =
+            (link.host.usage(), link.staging_reserved(), self.spill.as_ref());
+        let known = |budget: u64| Some(budget).filter(|&budget| budget != u64::MAX);
         let table = self.lock();
         Stats {
+            budget: known(table.pool.budget()),
+            effective_budget: known(table.pool.effective_budget()),
             requested: table.totals.requested,
             live: table.pool.live,
             leased: table.totals.leased,
             unified: table.pool.charged,
             reserved: table.pool.reserved() + table.pool.charged,
             peak_reserved: table.pool.peak_reserved,
+            host_budget: known(host.budget),
+            host_live: link.host.live(),
+            host_pinned: host.pinned,
+            host_ordinary: host.ordinary,
+            peak_host: host.peak,
+            spilled: self.spilled(),
+            staging,
+            pin_fallbacks: load(&link.host.pinning.fallbacks),
+            bytes_to_device: load(&link.bytes_to_device),
+            bytes_to_host: load(&link.bytes_to_host),
+            bytes_to_disk: spill.map_or(0, |file| load(&file.bytes_written)),
+            bytes_from_disk: spill.map_or(0, |file| load(&file.bytes_read)),
             evictions: table.evictions,
-            ..stats
+            prefetches: table.prefetches,
+            ..Stats::default()
         }
+    }
+
+    fn spilled(&self) -> u64 {
+        self.spill.as_ref().map_or(0, |file| file.live.load(Ordering::Relaxed))
+    }
+
+    fn trace_levels(&self, pool: &DevicePool) {
+        let levels = Levels {
+            device_live: pool.live + pool.charged,
+            device_cached: pool.reserved() - pool.live,
+            host: self.link.host.live(),
+            disk: self.spilled(),
+        };
+        self.link.streams.recorder.add(Instant::now(), Record::Memory(levels));
     }
 }
 
-/// Wakes waiters and frees memory outside the pool after unlocking, since both can run foreign code.
+/// Does what the table has deferred, after unlocking it.
 struct TableGuard<'a>(Option<MutexGuard<'a, Table>>, &'a Arc<Swap>);
 
 impl Deref for TableGuard<'_> {
@@ -126,11 +196,17 @@ impl DerefMut for TableGuard<'_> {
 
 impl Drop for TableGuard<'_> {
     fn drop(&mut self) {
-        let (woken, garbage) = (std::mem::take(&mut self.woken), std::mem::take(&mut self.garbage));
-        let retired = std::mem::take(&mut self.retired);
+        let swap = self.1;
+        if swap.link.streams.recorder.is_on() {
+            swap.trace_levels(&self.pool);
+        }
+        let Deferred { woken, garbage, retired, arrivals, departures } =
+            std::mem::take(&mut self.deferred);
         self.0 = None;
         drop(garbage);
-        retired.into_iter().for_each(|(fixed, uses)| self.1.retire(fixed, uses));
-        woken.into_iter().for_each(std::task::Waker::wake);
+        retired.into_iter().for_each(|(fixed, uses)| swap.retire(fixed, uses));
+        departures.into_iter().for_each(|departure| drop(swap.start_departure(departure)));
+        arrivals.into_iter().for_each(|pinned| swap.start_arrival(pinned));
+        woken.into_iter().for_each(Waker::wake);
     }
 }

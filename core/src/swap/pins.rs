@@ -6,11 +6,13 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use web_time::Instant;
 
-use super::table::{Entry, EntryId, Motion, Table};
+use super::entry::{Backup, Entry, Keep, Motion};
+use super::forecast::Stamp;
+use super::table::{EntryId, Table};
 use super::{Storage, Swap};
 use crate::backend::{COPY_ALIGNMENT, Span, Stream};
 use crate::error::Result;
-use crate::memory::HostBlock;
+
 use crate::order::{Fences, Operation, StreamId, Work};
 
 /// What an operation does with a tensor. A writer must be its only user.
@@ -22,22 +24,17 @@ pub(crate) enum Access {
     Read,
 }
 
-/// What a pinned block needs before it holds its tensor's value.
-pub(super) enum Fill {
-    Zeros,
-    From(Arc<HostBlock>),
-}
-
 /// What became of a tensor while it was pinned.
 enum Outcome {
     Unchanged,
-    /// The block now holds the value that the tensor had.
-    Filled,
+    /// The block now holds the value that the tensor had. It may have got a host copy on the way.
+    Filled(Option<Backup>),
     /// The block holds a new value.
     Written,
     Saved {
-        host: Arc<HostBlock>,
+        backup: Option<Backup>,
         evicted: bool,
+        tried_packing: bool,
     },
 }
 
@@ -49,7 +46,10 @@ pub(super) struct Pinned {
     /// Whether the block was allocated for this pin.
     is_new: bool,
     outcome: Outcome,
-    pub fill: Option<Fill>,
+    /// Whether the operation needs a value that the tensor has, which is what a forecast is about.
+    needs_value: bool,
+    /// What the block needs before it holds its tensor's value.
+    pub fill: Option<Backup>,
     pub size: u64,
     /// The whole block, with its rounding.
     pub block: Span,
@@ -61,16 +61,25 @@ pub(super) type PinnedSet = SmallVec<[Pinned; 2]>;
 
 impl Pinned {
     /// For an entry whose pin is counted already. `is_new` if it just got its block.
-    pub fn for_use(id: EntryId, entry: &mut Entry, access: Access, is_new: bool) -> Self {
-        let fill = match &entry.host {
-            Some(host) if is_new => Some(Fill::From(host.clone())),
-            None if entry.blank && access != Access::Overwrite => Some(Fill::Zeros),
-            _ => None,
+    pub fn for_use(
+        id: EntryId,
+        entry: &mut Entry,
+        access: Access,
+        is_new: bool,
+        now: Stamp,
+    ) -> Self {
+        let fill = match entry.blank {
+            true => (access != Access::Overwrite).then_some(Backup::Zeros),
+            false => is_new.then(|| entry.backup()).flatten(),
         };
         let motion = if fill.is_some() { Motion::Arriving } else { Motion::Still };
-        entry.spared_until = None;
+        (entry.spared_until, entry.sent_away, entry.rank.touched) = (None, false, now);
+        if entry.keep == Keep::Suspended {
+            entry.keep = Keep::Yes;
+        }
         Self {
             is_new,
+            needs_value: access != Access::Overwrite && !entry.blank && !entry.is_fixed(),
             fill: fill.filter(|_| access != Access::Overwrite),
             ..Self::new(id, entry, access, motion)
         }
@@ -92,6 +101,7 @@ impl Pinned {
             motion,
             is_new: false,
             outcome: Outcome::Unchanged,
+            needs_value: false,
             fill: None,
             size: entry.size,
             block: resident.span().clone(),
@@ -109,19 +119,20 @@ impl Pinned {
         (self.written, self.outcome) = (work, Outcome::Written);
     }
 
-    pub fn record_fill(&mut self, work: Option<Work>) {
-        (self.written, self.outcome) = (work, Outcome::Filled);
+    pub fn record_fill(&mut self, work: Option<Work>, host: Option<Backup>) {
+        (self.written, self.outcome) = (work, Outcome::Filled(host));
     }
 
-    pub fn record_save(&mut self, host: Arc<HostBlock>, evicted: bool) {
-        self.outcome = Outcome::Saved { host, evicted };
+    pub fn record_save(&mut self, backup: Option<Backup>, evicted: bool, tried_packing: bool) {
+        self.outcome = Outcome::Saved { backup, evicted, tried_packing };
     }
 
     fn release(self, table: &mut Table, spared_until: Option<Instant>) {
         let unfilled = self.is_new
             && self.motion == Motion::Arriving
             && matches!(self.outcome, Outcome::Unchanged);
-        let outdated = table.update(self.id, |entry| {
+        let mut outdated = SmallVec::<[Backup; 2]>::new();
+        table.update(self.id, |entry| {
             if self.motion != Motion::Still {
                 entry.motion = Motion::Still;
             }
@@ -131,26 +142,27 @@ impl Pinned {
             // Unpinning may free the entry, so an unfilled one stays pinned until it is vacated.
             entry.pins -= u32::from(!unfilled);
             match self.outcome {
-                Outcome::Unchanged => None,
-                Outcome::Filled => {
-                    (resident.written, entry.blank) = (self.written, false);
-                    None
+                Outcome::Unchanged => {}
+                Outcome::Filled(host) => {
+                    resident.written = self.written;
+                    entry.served += if std::mem::take(&mut entry.blank) { 0 } else { entry.size };
+                    outdated.extend(host.and_then(|host| entry.store(host)));
                 }
                 Outcome::Written => {
                     (resident.written, entry.blank) = (self.written, false);
                     (entry.failure, entry.swapped_out) = (None, false);
-                    entry.host.take()
+                    outdated.extend(entry.outdate());
                 }
-                Outcome::Saved { host, evicted } => {
-                    entry.host = Some(host);
+                Outcome::Saved { backup, evicted, tried_packing } => {
+                    entry.stays_raw |= tried_packing && !matches!(backup, Some(Backup::Packed(_)));
+                    outdated.extend(backup.and_then(|backup| entry.store(backup)));
                     if evicted {
                         entry.give_up_block();
                     }
-                    None
                 }
             }
         });
-        table.garbage.extend(outdated);
+        table.deferred.garbage.extend(outdated);
         if unfilled {
             table.vacate(self.id);
             table.update(self.id, |entry| entry.pins -= 1);
@@ -163,17 +175,19 @@ pub(crate) struct Pins {
     pub(super) swap: Arc<Swap>,
     /// Sorted by id.
     pub(super) items: PinnedSet,
+    /// Whether the history is to learn of it.
+    pub(super) is_use: bool,
     spared_until: Option<Instant>,
 }
 
 impl Pins {
     pub(super) fn new(swap: &Arc<Swap>, items: PinnedSet) -> Self {
-        Self { swap: swap.clone(), items, spared_until: None }
+        Self { swap: swap.clone(), items, is_use: false, spared_until: None }
     }
 
     /// The block of one of the tensors. An empty tensor has none.
     pub fn block(&self, storage: &Storage) -> Option<&Span> {
-        let index = self.items.binary_search_by_key(&storage.id, |item| item.id).ok()?;
+        let index = self.items.binary_search_by_key(&storage.key.id, |item| item.id).ok()?;
         Some(&self.items[index].block)
     }
 
@@ -202,7 +216,7 @@ impl Pins {
 
     /// Keeps one of the tensors in place for as long as the user likes.
     pub fn hold(&self, storage: &Storage) -> Held {
-        Held::new(&self.swap, storage.id)
+        Held::new(&self.swap, storage.key.id)
     }
 
     /// Learns of reads that others queued since the tensors were pinned. `false` if someone else
@@ -230,7 +244,14 @@ impl Drop for Pins {
             }
         }
         let mut table = self.swap.lock();
+        if self.is_use {
+            let used = self.items.iter().filter(|item| item.needs_value);
+            let mut uses: SmallVec<[_; 6]> =
+                used.map(|item| (item.id, item.access != Access::Read)).collect();
+            table.note_uses(&mut uses);
+        }
         self.items.drain(..).for_each(|item| item.release(&mut table, self.spared_until));
+        table.follow_plan();
         table.announce_release();
     }
 }

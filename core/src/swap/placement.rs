@@ -3,11 +3,12 @@
 use std::cmp::Reverse;
 
 use smallvec::SmallVec;
-use web_time::Instant;
 
+use super::entry::{Memory, Motion, Resident};
 use super::pins::{Access, Pinned, PinnedSet};
-use super::table::{EntryId, Memory, Motion, Resident, Table};
-use crate::error::{Error, ErrorKind, Result, Shortage};
+use super::saving::Departure;
+use super::table::{EntryId, Table};
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Allocation;
 use crate::order::{Fence, StreamId, Work};
 
@@ -24,7 +25,7 @@ pub(super) enum Obstacle {
 }
 
 /// Why the pool had no block.
-enum Failure {
+pub(super) enum Failure {
     Obstacle(Obstacle),
     /// Nothing else is left to evict.
     Exhausted(Option<Error>),
@@ -37,7 +38,7 @@ impl Table {
         &mut self,
         needs: &Needs,
         stream: StreamId,
-        victims: &mut Vec<Pinned>,
+        victims: &mut Vec<Departure>,
     ) -> Result<Result<PinnedSet, Obstacle>> {
         if let Some(obstacle) = self.check_settled(needs)? {
             return Ok(Err(obstacle));
@@ -55,7 +56,7 @@ impl Table {
     fn check_settled(&mut self, needs: &Needs) -> Result<Option<Obstacle>> {
         for &(id, access) in needs {
             let entry = &self[id];
-            if entry.motion == Motion::Arriving
+            if matches!(entry.motion, Motion::Arriving | Motion::Rewriting)
                 || (entry.motion == Motion::Leaving && access != Access::Read)
             {
                 return Ok(Some(Obstacle::Pins(self.epoch)));
@@ -63,21 +64,16 @@ impl Table {
             if access != Access::Overwrite {
                 entry.check()?;
             }
-            // An update drops the host copy, so the swap-in must be known to have worked.
-            let swap_in = entry
-                .resident
-                .iter()
-                .flat_map(|resident| &resident.written)
-                .map(Work::fence)
-                .next();
+            // An update drops the backup, so the swap-in must be known to have worked.
+            let swap_in = entry.last_write().map(Work::fence);
             if access == Access::Update
-                && entry.host.is_some()
+                && entry.has_backup()
                 && let Some(fence) = swap_in.filter(|&fence| !self.streams.query(fence))
             {
                 return Ok(Some(Obstacle::Fence(fence)));
             }
             // A swap-in that failed is simply made again.
-            if entry.host.is_some() && entry.is_evictable() && entry.check_block().is_err() {
+            if entry.has_backup() && entry.is_evictable() && entry.check_block().is_err() {
                 self.vacate(id);
             }
         }
@@ -88,7 +84,7 @@ impl Table {
         &mut self,
         needs: &Needs,
         stream: StreamId,
-        victims: &mut Vec<Pinned>,
+        victims: &mut Vec<Departure>,
     ) -> Result<Result<PinnedSet, Obstacle>> {
         let mut trimmed = false;
         loop {
@@ -100,7 +96,8 @@ impl Table {
             // What is left may lie scattered, so start over from an empty pool.
             let movable = |&(id, _): &(EntryId, Access)| self[id].is_evictable();
             let own: Vec<_> = needs.iter().copied().filter(movable).collect();
-            own.iter().for_each(|&(id, _)| self.evict(id, victims));
+            self.evictions += own.len() as u64;
+            victims.extend(own.iter().filter_map(|&(id, _)| self.evict(id, "compaction")));
             if self.totals.pins > 0 {
                 return Ok(Err(Obstacle::Pins(self.epoch)));
             }
@@ -118,13 +115,16 @@ impl Table {
         &mut self,
         needs: &Needs,
         stream: StreamId,
-        victims: &mut Vec<Pinned>,
+        victims: &mut Vec<Departure>,
     ) -> Result<Result<PinnedSet, Failure>> {
         let ids = || needs.iter().map(|&(id, _)| id);
         let mut missing: SmallVec<[_; 4]> =
             ids().filter(|&id| self[id].resident.is_none()).collect();
         if !missing.is_empty() {
             self.check_possible(needs)?;
+        }
+        if missing.iter().any(|&id| !self[id].blank) {
+            self.start_ranking();
         }
         ids().for_each(|id| self.update(id, |entry| entry.pins += 1));
         missing.sort_by_key(|&id| Reverse(self[id].size));
@@ -139,9 +139,8 @@ impl Table {
         }
         missing.sort_unstable();
         let pin = |&(id, access): &(EntryId, Access)| {
-            self.update(id, |entry| {
-                Pinned::for_use(id, entry, access, missing.binary_search(&id).is_ok())
-            })
+            let (is_new, now) = (missing.binary_search(&id).is_ok(), self.stamp());
+            self.update(id, |entry| Pinned::for_use(id, entry, access, is_new, now))
         };
         Ok(Ok(needs.iter().map(pin).collect()))
     }
@@ -149,11 +148,13 @@ impl Table {
     /// Refuses, before anything is evicted for it, what no eviction could make room for.
     pub fn check_possible(&self, needs: &Needs) -> Result<()> {
         let entries = || needs.iter().map(|&(id, _)| &self[id]).filter(|entry| !entry.is_fixed());
-        let unleased = entries().filter(|entry| entry.leases == 0);
+        let unleased = entries().filter(|entry| !entry.is_leased());
         let wanted =
             unleased.fold(0u64, |sum, entry| sum.saturating_add(self.pool.rounded(entry.size)));
-        let fits = wanted <= self.pool.capacity() - self.totals.leased;
-        if fits && entries().all(|entry| entry.size <= self.largest_resident) {
+        let fits = wanted <= self.pool.capacity().saturating_sub(self.totals.leased);
+        if fits
+            && entries().all(|entry| entry.size <= self.pool.largest_block() || entry.is_leased())
+        {
             return Ok(());
         }
         Err(self.refuse(needs, None))
@@ -165,7 +166,7 @@ impl Table {
         to_come: u64,
         own_pins: usize,
         stream: StreamId,
-        victims: &mut Vec<Pinned>,
+        victims: &mut Vec<Departure>,
     ) -> Result<(), Failure> {
         let wait_for_pins = |table: &Self| Failure::Obstacle(Obstacle::Pins(table.epoch));
         loop {
@@ -175,27 +176,39 @@ impl Table {
                 Err(obstacle) => return Err(obstacle),
             };
             let others_pin = self.totals.pins > own_pins as u64;
-            let free = self.pool.capacity() - self.pool.live;
+            let free = self.pool.free_bytes();
             // With enough free already, it lies scattered, and a whole share more has to go.
             let lacking = if free >= to_come { to_come } else { to_come - free };
-            let hopeless = free + self.totals.leaving + self.totals.evictable < to_come;
+            let hopeless =
+                free.saturating_add(self.totals.leaving + self.totals.evictable) < to_come;
             if self.totals.leaving >= lacking || (hopeless && others_pin) {
                 return Err(wait_for_pins(self));
             }
-            match self.oldest() {
-                Some(oldest)
-                    if self[oldest].spared_until.is_some_and(|end| Instant::now() < end) =>
-                {
+            match self.victim() {
+                Some((victim, _)) if self[victim].is_spared() => {
                     return Err(Failure::Obstacle(Obstacle::Spared));
                 }
-                Some(oldest) => self.evict(oldest, victims),
-                None if others_pin => return Err(wait_for_pins(self)),
+                Some((victim, reason)) => {
+                    self.evictions += 1;
+                    self.demote(victim);
+                    victims.extend(self.evict(victim, reason));
+                }
+                None if self.totals.pins > own_pins as u64 => return Err(wait_for_pins(self)),
+                // The driver may have more by now, and otherwise its refusal is the error to give.
+                None if refusal.is_none() && self.pool.forget_refusal() => {}
                 None => return Err(Failure::Exhausted(refusal)),
             }
         }
     }
 
-    fn allocate(&mut self, id: EntryId, stream: StreamId) -> Result<(), Failure> {
+    /// The evictable tensor that is missed least, and why.
+    pub fn victim(&mut self) -> Option<(EntryId, &'static str)> {
+        self.start_ranking();
+        self.review_plan_if_due();
+        self.rankings()?.device.victim(self.outlook())
+    }
+
+    pub fn allocate(&mut self, id: EntryId, stream: StreamId) -> Result<(), Failure> {
         match self.pool.allocate(self.pool.rounded(self[id].size), stream, &self.streams) {
             Allocation::Made(block, uses) => {
                 self.update(id, |entry| {
@@ -211,50 +224,6 @@ impl Table {
 
     /// Gives a blank entry a block if that needs no eviction, and says whether it did.
     pub fn place_if_room(&mut self, id: EntryId, stream: StreamId) -> bool {
-        self[id].size <= self.largest_resident && self.allocate(id, stream).is_ok()
-    }
-
-    pub fn evict(&mut self, id: EntryId, victims: &mut Vec<Pinned>) {
-        self.evictions += 1;
-        log::trace!("evicting {} bytes", self[id].size);
-        if self[id].needs_saving() {
-            victims.push(self.update(id, |entry| Pinned::for_saving(id, entry)));
-        } else {
-            self.vacate(id);
-        }
-    }
-
-    /// The figures, before a request is filled in.
-    pub fn shortage(&self) -> Shortage {
-        Shortage {
-            requested: 0,
-            capacity: self.pool.full_capacity(),
-            leased: self.totals.leased + self.pool.charged,
-            live: self.pool.live + self.pool.charged,
-            cached: self.pool.reserved() - self.pool.live,
-        }
-    }
-
-    fn refuse(&self, needs: &Needs, refusal: Option<Error>) -> Error {
-        let pooled = || needs.iter().map(|&(id, _)| &self[id]).filter(|entry| !entry.is_fixed());
-        let sizes = || pooled().map(|entry| self.pool.rounded(entry.size));
-        let mut shortage =
-            Shortage { requested: sizes().fold(0, u64::saturating_add), ..self.shortage() };
-        let (kind, cause) = if shortage.requested > shortage.capacity {
-            (ErrorKind::NeverFits, "this can never fit the device's budget".into())
-        } else if sizes().any(|size| size > self.largest_resident) {
-            shortage.capacity = self.largest_resident;
-            (ErrorKind::NeverFits, "this can never fit the device's largest allocation".into())
-        } else if let Some(refusal) = refusal {
-            (refusal.kind(), format!("the driver refused memory within the budget ({refusal})"))
-        } else if shortage.leased > 0 {
-            (ErrorKind::FullNow, "the device is full now, until leases end".into())
-        } else {
-            (
-                ErrorKind::NeverFits,
-                "rounded to whole regions, this can never fit the device's budget".into(),
-            )
-        };
-        Error::short_of(kind, &cause, shortage)
+        self[id].size <= self.pool.largest_block() && self.allocate(id, stream).is_ok()
     }
 }

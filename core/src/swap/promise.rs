@@ -18,7 +18,7 @@ pub(crate) struct Promise {
 
 impl Promise {
     pub fn new<'a>(swap: &Arc<Swap>, tensors: impl IntoIterator<Item = &'a Storage>) -> Self {
-        let mut ids: SmallVec<[_; 4]> = tensors.into_iter().map(|storage| storage.id).collect();
+        let mut ids: SmallVec<[_; 4]> = tensors.into_iter().map(|storage| storage.key.id).collect();
         ids.sort_unstable();
         ids.dedup();
         let mut table = swap.lock();
@@ -41,9 +41,9 @@ impl Drop for Promise {
             let stale = table.update(id, |entry| {
                 entry.promised = false;
                 entry.failure = Some(self.failure.clone()?);
-                entry.host.take()
+                Some(entry.outdate())
             });
-            table.garbage.extend(stale);
+            table.deferred.garbage.extend(stale.into_iter().flatten());
         }
         table.promises -= 1;
         table.announce_release();
@@ -60,6 +60,6 @@ impl Swap {
 impl Storage {
     /// Waits until all writes to this tensor are queued.
     pub async fn promise_settled(&self) {
-        self.swap.wait_until(|table| !table[self.id].promised).await;
+        self.swap.wait_until(|table| !table[self.key.id].promised).await;
     }
 }

@@ -1,195 +1,192 @@
-//! A tensor's bytes, wherever they are, and reading and writing them from the host.
+//! A tensor's bytes, wherever they are, and reading them from the host.
 
 use std::sync::Arc;
 
-use super::table::{Entry, EntryId, Motion};
+use super::entry::{Backup, Entry, Keep, Motion};
+use super::placement::Obstacle;
+use super::saving::Purpose;
+use super::table::Key;
 use super::{Access, Swap};
-use crate::backend::COPY_ALIGNMENT;
 use crate::error::Result;
 use crate::memory::HostBlock;
-use crate::transfer::{DownloadProgress, Input, Target, UploadProgress};
+use crate::shape::Layout;
+use crate::transfer::{DownloadProgress, Target};
 
 /// The owner of an entry in the table. Callers have checked every range against `size`, and
 /// one that writes has the only handle to the tensor.
 pub(crate) struct Storage {
     pub swap: Arc<Swap>,
     pub size: u64,
-    pub(super) id: EntryId,
+    pub key: Key,
 }
 
 impl Storage {
     /// Storage that takes no memory until it is used.
-    pub fn blank(swap: &Arc<Swap>, size: u64) -> Self {
-        Self { swap: swap.clone(), size, id: swap.lock().insert(Entry::new(size, None)) }
+    pub fn blank(swap: &Arc<Swap>, layout: &Layout) -> Self {
+        let entry = Entry::blank(layout.clone());
+        Self { swap: swap.clone(), size: entry.size, key: swap.lock().insert(entry) }
     }
 
-    pub fn from_host(swap: &Arc<Swap>, host: Arc<HostBlock>) -> Self {
-        Self {
-            swap: swap.clone(),
-            size: host.size,
-            id: swap.lock().insert(Entry::new(host.size, Some(host))),
-        }
-    }
-
-    /// Storage to be written in full: on the device if that evicts nothing, otherwise on the host.
-    pub fn where_there_is_room(swap: &Arc<Swap>, size: u64) -> Result<Self> {
-        let storage = Self::blank(swap, size);
-        if size == 0 || swap.lock().place_if_room(storage.id, swap.link.streams.upload) {
-            return Ok(storage);
-        }
-        Ok(Self::from_host(swap, swap.link.host.allocate(size)?))
+    /// Storage that shares a host tensor's memory.
+    pub fn from_host(swap: &Arc<Swap>, layout: &Layout, host: Arc<HostBlock>) -> Self {
+        let storage = Self::blank(swap, layout);
+        swap.lock().update(storage.key.id, |entry| {
+            entry.stays_raw = true;
+            entry.store(Backup::Raw(host))
+        });
+        storage
     }
 
     pub fn is_on_device(&self) -> bool {
-        self.size == 0 || self.swap.lock()[self.id].resident.is_some()
+        self.size == 0 || self.swap.lock()[self.key.id].resident.is_some()
     }
 
     pub fn can_be_on_device(&self) -> bool {
-        self.size <= self.swap.largest_resident || self.is_on_device()
+        let table = self.swap.lock();
+        self.size <= table.pool.largest_block() || table[self.key.id].resident.is_some()
     }
 
     pub fn allocated_size(&self) -> u64 {
         let table = self.swap.lock();
-        Some(table[self.id].block_size())
+        Some(table[self.key.id].block_size())
             .filter(|&size| size > 0)
             .unwrap_or(table.pool.rounded(self.size))
     }
 
-    pub fn host_copy(&self) -> Option<Arc<HostBlock>> {
-        self.swap.lock()[self.id].host.clone()
+    pub(super) fn backup(&self) -> Option<Backup> {
+        self.swap.lock()[self.key.id].backup()
+    }
+
+    /// The backup, unless the device has the bytes and is the faster way to them.
+    pub(super) fn backup_to_read(&self) -> Option<Backup> {
+        let table = self.swap.lock();
+        let entry = &table[self.key.id];
+        entry.backup().filter(|backup| matches!(backup, Backup::Raw(_)) || entry.resident.is_none())
     }
 
     /// Waits for the last write, and says how it went.
     pub async fn ready(&self) -> Result<()> {
         self.promise_settled().await;
-        let written = self.swap.lock()[self.id].resident.as_ref().and_then(|r| r.written.clone());
+        let written = self.swap.lock()[self.key.id].last_write().cloned();
         if let Some(written) = written {
             self.swap.link.streams.wait(written.fence()).await;
         }
-        self.swap.lock()[self.id].check()
+        self.swap.lock()[self.key.id].check()
     }
 
-    /// Fills `target` from `offset` on. A host copy serves if there is one.
+    /// Fills `target` from `offset` on. It needs no room in any tier.
     pub async fn read(&self, offset: u64, target: Target<'_>) -> Result<()> {
         let link = &self.swap.link;
         self.promise_settled().await;
         let mut progress = DownloadProgress::default();
         while progress.done() < target.len() {
-            if let Some(host) = self.host_copy() {
-                let done = std::mem::take(&mut progress).done();
-                return link.copy_all_on_host(Input::block(&host).skip(offset), target, done).await;
-            }
-            let mut pins =
-                match self.swap.acquire(&[(self, Access::Read)], link.streams.download).await {
-                    // It was evicted just now, and finds no room to come back.
-                    Err(_) if self.host_copy().is_some() => continue,
-                    pins => pins?,
-                };
-            let item = &mut pins.items[0];
-            let batch =
-                link.download(&item.block, offset, item.written.as_ref(), target, &mut progress);
-            item.uses.merge(&progress.reads);
-            drop(pins);
-            batch?;
-            if progress.done() < target.len() {
-                link.pause(progress.stall).await;
-            }
+            let (backup, done) = match self.backup_to_read() {
+                Some(backup) => (backup, progress.done()),
+                None => match self.read_batch(offset, target, &mut progress).await {
+                    Ok(()) => continue,
+                    // The device is lost, or the tensor was evicted just now and cannot come back.
+                    Err(error) => (self.backup().ok_or(error)?, 0),
+                },
+            };
+            drop(progress);
+            return link.copy_all_on_host(backup.input().skip(offset), target, done).await;
         }
         Ok(())
     }
 
-    /// Writes `len` bytes of `input` at `offset`. It returns when the last of them is queued.
-    pub async fn write(&self, offset: u64, len: u64, input: Input<'_>) -> Result<()> {
-        self.promise_settled().await;
-        let end = offset + len;
-        let first = offset.next_multiple_of(COPY_ALIGNMENT).min(end);
-        // The tensor's own end is padded, so the last word there can be written whole.
-        let last = if end == self.size { end } else { (end - end % COPY_ALIGNMENT).max(first) };
-        self.write_aligned(first, last - first, input.skip(first - offset)).await?;
-        for edge in [offset..first, last..end].into_iter().filter(|edge| !edge.is_empty()) {
-            Box::pin(self.write_within_word(edge.start, edge.end, input.skip(edge.start - offset)))
-                .await?;
-        }
-        Ok(())
-    }
-
-    async fn write_within_word(&self, start: u64, end: u64, input: Input<'_>) -> Result<()> {
-        let word_start = start - start % COPY_ALIGNMENT;
-        let mut word = [0; COPY_ALIGNMENT as usize];
-        let word = &mut word[..(self.size - word_start).min(COPY_ALIGNMENT) as usize];
-        self.read(word_start, Target::new(word)).await?;
-        input.read_at(0, &mut word[(start - word_start) as usize..(end - word_start) as usize])?;
-        self.write_aligned(word_start, word.len() as u64, Input::slice(word)).await
-    }
-
-    async fn write_aligned(&self, offset: u64, len: u64, input: Input<'_>) -> Result<()> {
+    async fn read_batch<'a>(
+        &'a self,
+        offset: u64,
+        target: Target<'_>,
+        progress: &mut DownloadProgress<'a>,
+    ) -> Result<()> {
         let link = &self.swap.link;
-        let mut access = if len == self.size { Access::Overwrite } else { Access::Update };
-        let mut progress = UploadProgress::default();
-        while progress.done < len {
-            if let Some(host) = self.host_copy_to_write() {
-                // SAFETY: this reference and the entry's are the only ones, and the sole writer keeps it so.
-                let bytes = unsafe { &mut host.bytes_mut()[offset as usize..][..len as usize] };
-                link.copy_on_host(input, Target::new(bytes), &mut progress.done)?;
-                (access, progress.stall) = (Access::Update, None);
-            } else if !self.can_be_on_device() {
-                Box::pin(self.make_own_host_copy()).await?;
-                continue;
-            } else {
-                let mut pins = self.swap.acquire(&[(self, access)], link.streams.upload).await?;
-                let item = &mut pins.items[0];
-                let room = item.block.part(offset, len.next_multiple_of(COPY_ALIGNMENT));
-                progress.written = item.written.clone();
-                let batch = link.upload(input, &room, len, &item.uses, &mut progress);
-                item.uses.merge(&progress.writes);
-                if progress.touched {
-                    item.record_write(progress.written.take());
-                    access = Access::Update;
-                }
-                batch?;
-            }
-            if progress.done < len {
-                link.pause(progress.stall).await;
-            }
+        let mut pins = self.swap.acquire(&[(self, Access::Read)], link.streams.download).await?;
+        let item = &mut pins.items[0];
+        let batch = link.download(&item.block, offset, item.written.as_ref(), target, progress);
+        item.uses.merge(&progress.reads);
+        drop(pins);
+        batch?;
+        if progress.done() < target.len() {
+            link.pause(progress.stall).await;
         }
         Ok(())
     }
 
-    /// The host copy, if it is the only copy and nobody shares it.
-    fn host_copy_to_write(&self) -> Option<Arc<HostBlock>> {
+    /// Returns a host copy, and gives up the block unless it is leased.
+    pub async fn swap_out(&self) -> Result<Arc<HostBlock>> {
+        let host = self.to_host().await?;
         let mut table = self.swap.lock();
-        let entry = &table[self.id];
-        if entry.host.is_none() || entry.resident.is_some() || entry.motion != Motion::Still {
-            return None;
-        }
-        table.update(self.id, |entry| {
-            let host = entry.host.as_mut()?;
-            Arc::get_mut(host).is_some().then(|| host.clone())
-        })
-    }
-
-    async fn make_own_host_copy(&self) -> Result<()> {
-        let link = &self.swap.link;
-        let own = link.host.allocate(self.size)?;
-        if let Some(shared) = self.host_copy() {
-            // SAFETY: the block is new, and not shared yet.
-            let target = Target::new(unsafe { own.bytes_mut() });
-            link.copy_all_on_host(Input::block(&shared), target, 0).await?;
-        }
-        let mut table = self.swap.lock();
-        let shared = table.update(self.id, |entry| {
-            entry.blank = false;
-            entry.host.replace(own)
+        table.update(self.key.id, |entry| {
+            entry.give_up_block();
+            entry.sent_away = true;
         });
-        table.garbage.extend(shared);
-        Ok(())
+        table.announce_release();
+        Ok(host)
+    }
+
+    /// Returns a raw host copy, which the tensor keeps too.
+    pub async fn to_host(&self) -> Result<Arc<HostBlock>> {
+        let host = match self.saved(Purpose::HostCopy).await? {
+            Backup::Raw(host) => host,
+            other => {
+                let host = self.swap.allocate_host(self.size).await??;
+                // SAFETY: the block is new, and not shared yet.
+                let target = Target::new(unsafe { host.bytes_mut() });
+                self.swap.link.copy_all_on_host(other.input(), target, 0).await?;
+                host
+            }
+        };
+        let mut table = self.swap.lock();
+        table.update(self.key.id, |entry| entry.stays_raw = true);
+        if table[self.key.id].resident.is_none() || !table[self.key.id].blank {
+            table.store(self.key.id, Backup::Raw(host.clone()));
+        }
+        Ok(host)
+    }
+
+    /// A backup, which is made if the tensor has none that serves the purpose as well.
+    pub(super) async fn saved(&self, purpose: Purpose) -> Result<Backup> {
+        self.promise_settled().await;
+        let (id, is_alive) = (self.key.id, self.swap.link.streams.check_alive().is_ok());
+        let found = self.swap.persist(|table, _| {
+            let entry = &table[id];
+            entry.check()?;
+            if entry.motion != Motion::Still {
+                return Ok(Err(Obstacle::Pins(table.epoch)));
+            }
+            let can_download = is_alive && entry.resident.is_some() && entry.check_block().is_ok();
+            let serves = |backup: &Backup| {
+                matches!(backup, Backup::Raw(_) | Backup::Zeros)
+                    || purpose != Purpose::HostCopy
+                    || !can_download
+            };
+            Ok(Ok(entry.backup().filter(serves).ok_or_else(|| table.depart(id, purpose))))
+        });
+        let saving = match found.await? {
+            Ok(backup) => return Ok(backup),
+            Err(departure) => self.swap.start_departure(departure),
+        };
+        Ok(saving.await?.expect("a tensor that stays returns its backup"))
+    }
+
+    /// Waits until the value is on the device.
+    pub async fn swap_in(&self) -> Result<()> {
+        let streams = &self.swap.link.streams;
+        let pins = self.swap.acquire(&[(self, Access::Read)], streams.upload).await?;
+        let written = pins.items.first().and_then(|item| item.written.clone());
+        drop(pins);
+        match written {
+            Some(written) => streams.finish(&written).await,
+            None => Ok(()),
+        }
     }
 }
 
 impl Drop for Storage {
     fn drop(&mut self) {
         let mut table = self.swap.lock();
-        table.update(self.id, |entry| entry.abandoned = true);
+        table.update(self.key.id, |entry| (entry.abandoned, entry.keep) = (true, Keep::No));
         table.announce_release();
     }
 }

@@ -1,129 +1,28 @@
-//! The record of every tensor's copies, and the order in which they were last used.
+//! The record of every tensor, with the sums and the rankings that follow from it.
 
 use std::ops::Index;
 use std::sync::Arc;
 use std::task::Waker;
 
 use slab::Slab;
-use web_time::Instant;
 
+use super::Policy;
+use super::entry::{Backup, Entry, Memory, Motion, Resident};
 use super::fixed::Fixed;
-use crate::backend::Span;
-use crate::error::{Error, Result};
-use crate::memory::{Block, DevicePool, HostBlock};
-use crate::order::{Fences, Streams, Work};
+use super::forecast::{History, Rank, Ranking, Role, Stamp};
+use super::pins::Pinned;
+use super::planning::Planning;
+use super::saving::Departure;
+use crate::memory::DevicePool;
+use crate::order::{Fences, Streams};
 
 pub(super) type EntryId = usize;
 
-/// A tensor's block on the device.
-pub(super) struct Resident {
-    pub memory: Memory,
-    /// Every queued read and write of the block.
-    pub uses: Fences,
-    /// The last write, if the device did it.
-    pub written: Option<Work>,
-}
-
-pub(super) enum Memory {
-    Pooled(Block),
-    Fixed(Fixed),
-}
-
-impl Resident {
-    pub fn span(&self) -> &Span {
-        match &self.memory {
-            Memory::Pooled(Block { span, .. }) | Memory::Fixed(Fixed { span, .. }) => span,
-        }
-    }
-}
-
-/// Whether a copy is being made. Whoever makes it holds a pin.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Motion {
-    #[default]
-    Still,
-    /// The block does not hold the value yet. Everyone else waits.
-    Arriving,
-    /// A host copy is being made. Writers wait.
-    Leaving,
-}
-
-#[derive(Default)]
-pub(super) struct Entry {
-    pub size: u64,
-    pub resident: Option<Resident>,
-    /// A whole and current copy.
-    pub host: Option<Arc<HostBlock>>,
-    /// Never written: it reads as zeros, and there is nothing to save.
-    pub blank: bool,
-    /// Why the value is gone, once its block is.
-    pub failure: Option<Error>,
-    pub motion: Motion,
-    /// Holds that end by themselves.
-    pub pins: u32,
-    /// Holds that the user ends.
-    pub leases: u32,
-    /// Give up the block as soon as the pins are gone.
-    pub swapped_out: bool,
-    /// Brought in for a request that has yet to use it.
-    pub spared_until: Option<Instant>,
-    /// A computation has yet to queue a write to it.
-    pub promised: bool,
-    /// Its `Storage` is dropped.
-    pub abandoned: bool,
-    older: Option<EntryId>,
-    newer: Option<EntryId>,
-}
-
-impl Entry {
-    pub fn new(size: u64, host: Option<Arc<HostBlock>>) -> Self {
-        Self { size, blank: host.is_none(), host, ..Self::default() }
-    }
-
-    pub fn fixed(size: u64, resident: Resident) -> Self {
-        Self { size, resident: Some(resident), ..Self::default() }
-    }
-
-    pub fn is_fixed(&self) -> bool {
-        matches!(self.resident, Some(Resident { memory: Memory::Fixed(_), .. }))
-    }
-
-    pub fn is_evictable(&self) -> bool {
-        self.resident.is_some() && !self.is_held() && !self.is_fixed()
-    }
-
-    pub fn block_size(&self) -> u64 {
-        self.resident.as_ref().map_or(0, |resident| resident.span().size())
-    }
-
-    pub fn is_held(&self) -> bool {
-        self.pins > 0 || self.leases > 0
-    }
-
-    /// The failure of the last write to the block, as far as it is known.
-    pub fn check_block(&self) -> Result<()> {
-        self.resident.iter().flat_map(|resident| &resident.written).try_for_each(Work::check)
-    }
-
-    /// Why the value cannot be read, as far as that is known.
-    pub fn check(&self) -> Result<()> {
-        match (&self.host, &self.failure) {
-            (Some(_), _) => Ok(()),
-            (None, Some(failure)) => Err(failure.clone()),
-            (None, None) => self.check_block(),
-        }
-    }
-
-    /// Lets the block go once the pins have, if a host copy stands in for it and no lease needs it.
-    pub fn give_up_block(&mut self) {
-        self.swapped_out =
-            self.host.is_some() && self.resident.is_some() && self.leases == 0 && !self.is_fixed();
-    }
-
-    /// Whether the block holds the only copy of a value.
-    pub fn needs_saving(&self) -> bool {
-        self.host.is_none() && !self.blank && self.check().is_ok()
-    }
+/// Names an entry for those who do not keep it alive.
+#[derive(Clone, Copy)]
+pub(crate) struct Key {
+    pub(super) id: EntryId,
+    serial: u64,
 }
 
 /// Sums over the entries that are on the device.
@@ -131,31 +30,54 @@ impl Entry {
 pub(super) struct Totals {
     pub requested: u64,
     pub leased: u64,
+    pub arriving: u64,
     pub leaving: u64,
     pub evictable: u64,
     pub pins: u64,
 }
 
+/// What could leave the device, and what could leave the host.
+#[derive(Default)]
+pub(super) struct Rankings {
+    pub device: Ranking,
+    pub host: Ranking,
+}
+
+/// What has to happen once the table is unlocked, since it can run foreign code.
+#[derive(Default)]
+pub(super) struct Deferred {
+    pub woken: Vec<Waker>,
+    pub garbage: Vec<Backup>,
+    /// Fixed memory whose tensor is gone, with the work that may still use it.
+    pub retired: Vec<(Fixed, Fences)>,
+    /// The moves that the plan has begun.
+    pub arrivals: Vec<Pinned>,
+    pub departures: Vec<Departure>,
+}
+
 pub(super) struct Table {
     pub pool: DevicePool,
     pub streams: Arc<Streams>,
-    pub largest_resident: u64,
+    pub policy: Policy,
+    pub history: History,
+    pub planning: Planning,
     pub totals: Totals,
     pub evictions: u64,
+    pub prefetches: u64,
     /// Counts releases, so that a waiter misses none.
     pub epoch: u64,
     pub waiters: Vec<Waker>,
-    pub woken: Vec<Waker>,
-    pub garbage: Vec<Arc<HostBlock>>,
-    /// Fixed memory whose tensor is gone, with the work that may still use it.
-    pub retired: Vec<(Fixed, Fences)>,
-    /// How many of those have yet to be dropped.
+    pub deferred: Deferred,
+    /// How many pieces of fixed memory have yet to be dropped.
     pub retiring: u32,
+    pub spills: u32,
     pub promises: u32,
+    /// What was on the device when it went to sleep.
+    pub sleepers: Vec<Key>,
     entries: Slab<Entry>,
-    /// The ends of the list of evictable entries.
-    oldest: Option<EntryId>,
-    newest: Option<EntryId>,
+    /// Kept only once memory has been short, so that they cost nothing while everything fits.
+    rankings: Option<Rankings>,
+    touches: u64,
 }
 
 impl Index<EntryId> for Table {
@@ -167,58 +89,125 @@ impl Index<EntryId> for Table {
 }
 
 impl Table {
-    pub fn new(pool: DevicePool, streams: Arc<Streams>, largest_resident: u64) -> Self {
+    pub fn new(pool: DevicePool, streams: Arc<Streams>, policy: Policy) -> Self {
         Self {
             pool,
             streams,
-            largest_resident,
+            policy,
+            history: History::default(),
+            planning: Planning::default(),
             totals: Totals::default(),
             evictions: 0,
+            prefetches: 0,
             epoch: 0,
             waiters: Vec::new(),
-            woken: Vec::new(),
-            garbage: Vec::new(),
-            retired: Vec::new(),
+            deferred: Deferred::default(),
             retiring: 0,
+            spills: 0,
             promises: 0,
+            sleepers: Vec::new(),
             entries: Slab::new(),
-            oldest: None,
-            newest: None,
+            rankings: None,
+            touches: 0,
         }
     }
 
-    /// Adds an entry that has no block of the pool.
-    pub fn insert(&mut self, entry: Entry) -> EntryId {
-        self.entries.insert(entry)
+    /// Adds a blank entry.
+    pub fn insert(&mut self, mut entry: Entry) -> Key {
+        entry.rank.touched = self.stamp();
+        entry.serial = entry.rank.touched.count;
+        let id = self.entries.insert(entry);
+        self.history.add(id);
+        self.key(id)
     }
 
-    /// The evictable entry that was used longest ago.
-    pub fn oldest(&self) -> Option<EntryId> {
-        self.oldest
+    pub fn key(&self, id: EntryId) -> Key {
+        Key { id, serial: self[id].serial }
     }
 
-    /// The only way to change an entry. It counts as a use, keeps the totals, and frees what the
-    /// change leaves unneeded.
-    pub fn update<R>(&mut self, id: EntryId, change: impl FnOnce(&mut Entry) -> R) -> R {
-        self.uncount(id);
-        let entry = &mut self.entries[id];
-        let result = change(entry);
-        if !entry.is_held() && (entry.abandoned || entry.swapped_out) {
-            self.free_block(id);
-            if self[id].abandoned && !self[id].promised {
-                self.garbage.extend(self.entries.remove(id).host);
-                return result;
+    /// The entry, unless its tensor is gone.
+    pub fn get(&self, key: Key) -> Option<&Entry> {
+        self.entries.get(key.id).filter(|entry| entry.serial == key.serial && !entry.abandoned)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (EntryId, &Entry)> {
+        self.entries.iter()
+    }
+
+    /// A stamp that is later than all before it.
+    pub fn stamp(&mut self) -> Stamp {
+        self.touches += 1;
+        Stamp { position: self.history.newest(), count: self.touches }
+    }
+
+    /// Notes that memory is short, if that is new.
+    pub fn start_ranking(&mut self) {
+        if self.rankings.is_none() {
+            self.rankings = Some(Rankings::default());
+            for id in self.entries.iter().map(|(id, _)| id).collect::<Vec<_>>() {
+                self.rerank(id, [None; 2], self.ranks(id));
             }
         }
-        self.count(id);
-        result
+    }
+
+    pub fn rankings(&self) -> Option<&Rankings> {
+        self.rankings.as_ref()
+    }
+
+    /// The only way to change an entry. It keeps the totals and the rankings, and frees what the
+    /// change leaves unneeded.
+    pub fn update<R>(&mut self, id: EntryId, change: impl FnOnce(&mut Entry) -> R) -> R {
+        self.revise(id, |table| {
+            let entry = &mut table.entries[id];
+            let result = change(entry);
+            if entry.resident.is_some() && !entry.was_on_device && !entry.is_fixed() {
+                entry.was_on_device = true;
+                table.history.set_level(table.history.level() + table.pool.rounded(entry.size));
+            }
+            if !entry.is_held() && (entry.abandoned || entry.swapped_out) {
+                table.free_block(id);
+                if table[id].abandoned && !table[id].promised {
+                    table.remove(id);
+                }
+            }
+            result
+        })
     }
 
     /// Frees an entry's block, with no regard for what it holds.
     pub fn vacate(&mut self, id: EntryId) {
-        self.uncount(id);
-        self.free_block(id);
-        self.count(id);
+        self.revise(id, |table| table.free_block(id));
+    }
+
+    /// Makes a backup of the present value the entry's.
+    pub fn store(&mut self, id: EntryId, backup: Backup) {
+        let replaced = self.update(id, |entry| entry.store(backup));
+        self.deferred.garbage.extend(replaced);
+    }
+
+    /// Lets waiting requests try again.
+    pub fn announce_release(&mut self) {
+        self.epoch += 1;
+        self.deferred.woken.append(&mut self.waiters);
+    }
+
+    fn revise<R>(&mut self, id: EntryId, change: impl FnOnce(&mut Self) -> R) -> R {
+        let before = self.ranks(id);
+        self.tally(id, |total, share| *total -= share);
+        let result = change(self);
+        self.tally(id, |total, share| *total += share);
+        self.rerank(id, before, self.ranks(id));
+        result
+    }
+
+    fn remove(&mut self, id: EntryId) {
+        let mut entry = self.entries.remove(id);
+        self.deferred.garbage.extend(entry.outdate());
+        self.history.remove(id);
+        if entry.was_on_device {
+            self.history
+                .set_level(self.history.level().saturating_sub(self.pool.rounded(entry.size)));
+        }
     }
 
     fn free_block(&mut self, id: EntryId) {
@@ -229,49 +218,49 @@ impl Table {
         match memory {
             Memory::Pooled(block) => self.pool.free(block, uses, &self.streams),
             Memory::Fixed(fixed) => {
-                self.retired.push((fixed, uses));
+                self.deferred.retired.push((fixed, uses));
                 self.retiring += 1;
             }
         }
     }
 
-    /// Lets waiting requests try again.
-    pub fn announce_release(&mut self) {
-        self.epoch += 1;
-        self.woken.append(&mut self.waiters);
+    /// Its rank on the device and on the host, where it could leave them.
+    fn ranks(&self, id: EntryId) -> [Option<Rank>; 2] {
+        let Some(entry) = self.rankings.as_ref().and_then(|_| self.entries.get(id)) else {
+            return [None; 2];
+        };
+        let (rank, is_resident) = (entry.rank, entry.resident.is_some());
+        let is_settled = entry.motion == Motion::Still && !entry.is_spilling && !entry.swapped_out;
+        let can_leave_host =
+            entry.host.is_some() && is_settled && (is_resident || self.policy.spills);
+        // The host can best do without copies of what stays on the device.
+        let role = match rank.role {
+            Role::Kept if is_resident => Role::Streamed,
+            Role::Kept | Role::Streamed => Role::Kept,
+            Role::Unplanned => Role::Unplanned,
+        };
+        [entry.is_evictable().then_some(rank), can_leave_host.then_some(Rank { role, ..rank })]
     }
 
-    fn count(&mut self, id: EntryId) {
-        if self.tally(id, |total, share| *total += share) {
-            let entry = &mut self.entries[id];
-            (entry.older, entry.newer) = (self.newest, None);
-            match self.newest.replace(id) {
-                Some(older) => self.entries[older].newer = Some(id),
-                None => self.oldest = Some(id),
-            }
+    fn rerank(&mut self, id: EntryId, from: [Option<Rank>; 2], to: [Option<Rank>; 2]) {
+        if let Some(Rankings { device, host }) = &mut self.rankings {
+            device.change(id, from[0], to[0]);
+            host.change(id, from[1], to[1]);
         }
     }
 
-    fn uncount(&mut self, id: EntryId) {
-        if self.tally(id, |total, share| *total -= share) {
-            let Entry { older, newer, .. } = self.entries[id];
-            *older.map_or(&mut self.oldest, |older| &mut self.entries[older].newer) = newer;
-            *newer.map_or(&mut self.newest, |newer| &mut self.entries[newer].older) = older;
-        }
-    }
-
-    /// Applies an entry's shares to the totals, and says whether it is evictable.
-    fn tally(&mut self, id: EntryId, apply: impl Fn(&mut u64, u64)) -> bool {
-        let (entry, totals) = (&self.entries[id], &mut self.totals);
+    /// Applies an entry's shares to the totals.
+    fn tally(&mut self, id: EntryId, apply: impl Fn(&mut u64, u64)) {
+        let (Some(entry), totals) = (self.entries.get(id), &mut self.totals) else { return };
         apply(&mut totals.pins, entry.pins.into());
         if entry.resident.is_none() || entry.is_fixed() {
-            return false;
+            return;
         }
         let block_if = |condition: bool| if condition { entry.block_size() } else { 0 };
         apply(&mut totals.requested, entry.size);
-        apply(&mut totals.leased, block_if(entry.leases > 0));
+        apply(&mut totals.leased, block_if(entry.is_leased()));
+        apply(&mut totals.arriving, block_if(entry.motion == Motion::Arriving));
         apply(&mut totals.leaving, block_if(entry.motion == Motion::Leaving));
         apply(&mut totals.evictable, block_if(!entry.is_held()));
-        !entry.is_held()
     }
 }

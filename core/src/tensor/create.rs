@@ -49,8 +49,8 @@ impl Device {
 
     /// Copies a tensor's bytes from `source`, which is not needed afterwards.
     ///
-    /// This evicts nothing: a tensor that finds no room waits on the host for its first use, so
-    /// loading more than the budget does not push it all through the device.
+    /// This evicts nothing: a tensor that finds no room waits on the host, or in the spill
+    /// file, for its first use. So loading more than the budget does not push it all through the device.
     pub fn load<'a>(
         &self,
         source: impl Source + 'a,
@@ -60,8 +60,7 @@ impl Device {
         let (device, layout) = (self.clone(), Layout::new(dtype, shape));
         self.lazily(async move {
             let layout = layout?;
-            let storage = Storage::where_there_is_room(device.swap(), layout.size())?;
-            storage.write(0, layout.size(), Input::source(&source)).await?;
+            let storage = Storage::load(device.swap(), &layout, Input::source(&source)).await?;
             Ok(Tensor::new(Value::pooled(storage, layout, device)))
         })
     }
@@ -103,7 +102,7 @@ impl Device {
         self.lazily(async move {
             let (layout, link) = (layout?, &device.swap().link);
             layout.check_whole(size_of_val(values) as u64)?;
-            let block = link.host.allocate(layout.size())?;
+            let block = device.swap().allocate_host(layout.size()).await??;
             // SAFETY: the block is new, and not shared yet.
             let target = Target::new(unsafe { block.bytes_mut() });
             link.copy_all_on_host(Input::slice(bytemuck::cast_slice(values)), target, 0).await?;
@@ -116,7 +115,7 @@ impl Device {
     /// This starts at once, and completes when the copy has. The new tensor shares the host's
     /// memory as its host copy, so evicting it later moves nothing.
     pub fn swap_in(&self, host: &HostTensor) -> Completion<'static, Tensor> {
-        let storage = Storage::from_host(self.swap(), host.block.clone());
+        let storage = Storage::from_host(self.swap(), host.layout(), host.block.clone());
         let value = Value::pooled(storage, host.layout().clone(), self.clone());
         self.eagerly(async move {
             value.storage.swap_in().await?;

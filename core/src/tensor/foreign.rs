@@ -41,7 +41,7 @@ impl Device {
                 "{layout} needs memory that is aligned to {alignment} bytes"
             )));
         }
-        let storage = Storage::fixed(self.swap(), layout.size(), span, None);
+        let storage = Storage::fixed(self.swap(), &layout, span, None);
         Ok(Tensor::new(Value { storage, layout, origin: Origin::Foreign, device: self.clone() }))
     }
 }

@@ -23,6 +23,7 @@ macro_rules! layout_accessors {
 mod create;
 mod debug;
 mod foreign;
+mod hints;
 mod host;
 mod lease;
 mod mutable;
@@ -66,7 +67,7 @@ pub(crate) struct Value {
 
 impl Value {
     pub fn blank(device: Device, layout: Layout) -> Self {
-        Self::pooled(Storage::blank(device.swap(), layout.size()), layout, device)
+        Self::pooled(Storage::blank(device.swap(), &layout), layout, device)
     }
 
     fn pooled(storage: Storage, layout: Layout, device: Device) -> Self {

@@ -40,12 +40,8 @@ impl Device {
             let charge = device.swap().charge(with_slack).await?;
             let whole = allocator.allocate(with_slack)?.span();
             let skip = whole.address().next_multiple_of(alignment) - whole.address();
-            let storage = Storage::fixed(
-                device.swap(),
-                layout.size(),
-                whole.into_part(skip, size),
-                Some(charge),
-            );
+            let storage =
+                Storage::fixed(device.swap(), &layout, whole.into_part(skip, size), Some(charge));
             Ok(TensorMut(Tensor::new(Value { storage, layout, origin: Origin::Unified, device })))
         })
     }

@@ -14,6 +14,7 @@ use crate::backend::{COPY_ALIGNMENT, Span};
 use crate::error::{Direction, Error, Result};
 use crate::memory::HostBlock;
 use crate::order::{Fences, HotLock, Operation, Work};
+use crate::trace::Label;
 
 /// DMAs queued beyond the ones that threads are emptying, which keeps the link busy.
 const CHUNKS_AHEAD: usize = 4;
@@ -113,7 +114,8 @@ impl Link {
         written: Option<Work>,
         keep: Option<&Arc<HostBlock>>,
     ) -> Work {
-        let mut operation = Operation::copy(Direction::DeviceToHost, written);
+        let label = Label::copy("to host", src.size());
+        let mut operation = Operation::copy(Direction::DeviceToHost, written, label);
         operation.keep = keep.map(|block| block.clone() as _);
         // SAFETY: a slot's fence or `keep` holds `dst` until the copy is done. The caller holds
         // `src` still and records this read, which comes after the write that it depends on.

@@ -101,16 +101,18 @@ impl Link {
 
     /// Copies one batch between host memories, from `*done` on.
     pub fn copy_on_host(&self, input: Input<'_>, target: Target<'_>, done: &mut u64) -> Result<()> {
-        let batch = Batch::new(self, *done..target.len());
-        batch.run(|| {
-            while let Some(range) = batch.claim(batch.next_size()) {
-                // SAFETY: no two claims overlap.
-                unsafe { target.fill(range, input) }?;
-            }
-            Ok(())
-        });
-        *done = batch.position();
-        batch.end().map(drop)
+        let (batch, start) = (Batch::new(self, *done..target.len()), *done);
+        self.streams.recorder.on_host("copy on the host", || {
+            batch.run(|| {
+                while let Some(range) = batch.claim(batch.next_size()) {
+                    // SAFETY: no two claims overlap.
+                    unsafe { target.fill(range, input) }?;
+                }
+                Ok(())
+            });
+            *done = batch.position();
+            batch.end().map(|_| *done - start)
+        })
     }
 
     /// The same, for all of `target`.

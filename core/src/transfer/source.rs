@@ -1,8 +1,9 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
+use super::Packed;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::HostBlock;
+use crate::memory::{HostBlock, Spilled};
 use crate::portable::{MaybeSend, MaybeSync};
 
 /// Bytes that can be read at any offset, such as a part of a file.
@@ -47,6 +48,8 @@ pub(crate) struct Input<'a> {
 pub(crate) enum Origin<'a> {
     Slice(&'a [u8]),
     Block(&'a Arc<HostBlock>),
+    Packed(&'a Packed),
+    Spilled(&'a Spilled),
     Source(&'a dyn Source),
 }
 
@@ -57,6 +60,14 @@ impl<'a> Input<'a> {
 
     pub fn block(block: &'a Arc<HostBlock>) -> Self {
         Self { origin: Origin::Block(block), start: 0 }
+    }
+
+    pub fn packed(packed: &'a Packed) -> Self {
+        Self { origin: Origin::Packed(packed), start: 0 }
+    }
+
+    pub fn spilled(spilled: &'a Spilled) -> Self {
+        Self { origin: Origin::Spilled(spilled), start: 0 }
     }
 
     pub fn source(source: &'a dyn Source) -> Self {
@@ -71,7 +82,7 @@ impl<'a> Input<'a> {
         match self.origin {
             Origin::Slice(bytes) => bytes.get(self.start as usize..),
             Origin::Block(block) => block.bytes().get(self.start as usize..),
-            Origin::Source(_) => None,
+            Origin::Packed(_) | Origin::Spilled(_) | Origin::Source(_) => None,
         }
     }
 
@@ -80,6 +91,11 @@ impl<'a> Input<'a> {
         match self.origin {
             Origin::Slice(bytes) => bytes.read_at(offset, buffer),
             Origin::Block(block) => block.bytes().read_at(offset, buffer),
+            Origin::Packed(packed) => {
+                packed.read_at(offset, buffer);
+                Ok(())
+            }
+            Origin::Spilled(spilled) => spilled.read_at(offset, buffer),
             Origin::Source(source) => {
                 catch_unwind(AssertUnwindSafe(|| source.read_at(offset, buffer)))
                     .unwrap_or_else(|panic| Err(Error::from_panic("the source", &*panic)))

@@ -9,10 +9,12 @@ use super::batch::Batch;
 use super::filling::{Chunk, Filling};
 use super::source::Origin;
 use super::{Input, Link, Stall, Target};
-use crate::backend::{COPY_ALIGNMENT, Span};
+use crate::backend::{COPY_ALIGNMENT, Span, Stream};
 use crate::error::{Direction, Error, Result};
 use crate::memory::HostBlock;
 use crate::order::{Fences, HotLock, Operation, Work};
+use crate::pack::Job;
+use crate::trace::Label;
 
 /// What an upload has done so far.
 #[derive(Default)]
@@ -56,35 +58,55 @@ impl Link {
         let failure = &Cell::new(None);
         let before = progress.done;
         let upload = Upload { link: self, input, room, len, earlier_uses, progress, failure };
+        let pinning = &self.host.pinning;
+        let mut packed_size = None;
         let outcome = match input.origin {
             Origin::Block(block)
-                if block.is_pinned_by(&self.host.pinning)
-                    && input.start.is_multiple_of(COPY_ALIGNMENT) =>
+                if block.is_pinned_by(pinning) && input.start.is_multiple_of(COPY_ALIGNMENT) =>
             {
                 upload.direct(block)
             }
+            Origin::Packed(packed)
+                if packed.block.is_pinned_by(pinning)
+                    && let Some((job, bytes)) =
+                        packed.unpacking(input.start, room.part(0, len)) =>
+            {
+                packed_size = Some(bytes);
+                upload.unpack(&job, bytes, &packed.block)
+            }
             _ => self.manager.upload(upload),
         };
-        self.bytes_to_device.fetch_add(progress.done - before, Ordering::Relaxed);
+        let moved = progress.done - before;
+        let crossed = packed_size.filter(|_| moved > 0).unwrap_or(moved);
+        self.bytes_to_device.fetch_add(crossed, Ordering::Relaxed);
         failure.take().map_or(outcome, Err)
     }
 }
 
 impl UploadProgress {
-    fn queue(
+    fn queue_copy(
         &mut self,
         link: &Link,
         src: &Span,
         dst: &Span,
         keep: Option<&Arc<HostBlock>>,
     ) -> Work {
-        let mut operation = Operation::copy(Direction::HostToDevice, self.written.clone());
-        operation.keep = keep.map(|block| block.clone() as _);
         // SAFETY: `src` is filled, and a slot's fence or `keep` holds it until the copy is done.
         // The caller holds `dst` still, alone, has waited for its earlier uses, and records this one.
-        let work = link
-            .streams
-            .submit(link.streams.upload, operation, |s| unsafe { s.copy_to_device(src, dst) });
+        let copy = |stream: &mut dyn Stream| unsafe { stream.copy_to_device(src, dst) };
+        self.queue(link, Label::copy("to device", src.size()), keep, copy)
+    }
+
+    fn queue(
+        &mut self,
+        link: &Link,
+        label: Label,
+        keep: Option<&Arc<HostBlock>>,
+        write: impl FnOnce(&mut dyn Stream) -> Result<()>,
+    ) -> Work {
+        let mut operation = Operation::copy(Direction::HostToDevice, self.written.clone(), label);
+        operation.keep = keep.map(|block| block.clone() as _);
+        let work = link.streams.submit(link.streams.upload, operation, write);
         self.writes.add(work.fence());
         // A refusal before the first byte leaves the tensor as it was.
         if self.was_begun || !work.was_refused() {
@@ -123,7 +145,7 @@ impl Upload<'_> {
                 let Some(Chunk { mut slot, range }) = Arc::into_inner(chunk) else { continue };
                 let size = (range.end - range.start).next_multiple_of(COPY_ALIGNMENT);
                 let (src, dst) = (slot.span.part(0, size), room.part(range.start, size));
-                let work = shared.lock().queue(link, &src, &dst, None);
+                let work = shared.lock().queue_copy(link, &src, &dst, None);
                 slot.used_until = Some(work.fence());
                 drop(slot);
                 filling.queued(work.fence());
@@ -168,7 +190,18 @@ impl Upload<'_> {
         let size = self.len.next_multiple_of(COPY_ALIGNMENT);
         let (src, dst) = (block.span().part(self.input.start, size), self.room.part(0, size));
         self.progress.done = self.len;
-        self.progress.queue(self.link, &src, &dst, Some(block)).check()
+        self.progress.queue_copy(self.link, &src, &dst, Some(block)).check()
+    }
+
+    /// One kernel, which reads `bytes` of `block` across the link and expands them.
+    fn unpack(mut self, job: &Job, bytes: u64, block: &Arc<HostBlock>) -> Result<()> {
+        if self.must_wait_for_other_streams() {
+            return Ok(());
+        }
+        self.progress.done = self.len;
+        // SAFETY: as in `queue_copy`.
+        let unpack = |stream: &mut dyn Stream| unsafe { stream.run_codec(job) };
+        self.progress.queue(self.link, Label::copy("unpack", bytes), Some(block), unpack).check()
     }
 
     /// The host does the waiting. On the upload stream, it would hold up every other upload.

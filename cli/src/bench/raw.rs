@@ -1,0 +1,99 @@
+//! The driver's own copies, through a backend's streams with nothing above them.
+
+use std::cell::RefCell;
+use std::task::Poll;
+
+use tensorferry::backend::{Allocator, HostAllocator, MemoryKind, Span, Stream};
+use tensorferry::{Device, DeviceId, PlatformId, Result};
+
+use super::row::seconds;
+
+/// One direction's means.
+struct Lane {
+    stream: RefCell<Box<dyn Stream>>,
+    device: Span,
+    pinned: Span,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    Up,
+    Down,
+}
+
+pub struct RawLink {
+    pub device: DeviceId,
+    up: Lane,
+    down: Lane,
+    ordinary: [Span; 2],
+}
+
+impl RawLink {
+    /// The link to `device`'s card, through CUDA if that knows a card of its name.
+    pub fn open(device: &Device, size: u64) -> Result<Self> {
+        let registry = tensorferry::registry();
+        let cards = registry
+            .platform(PlatformId::CUDA)
+            .ok()
+            .filter(|_| device.id().platform() != PlatformId::CUDA);
+        let cards =
+            cards.and_then(|cuda| pollster::block_on(cuda.devices()).ok()).unwrap_or_default();
+        let same = cards.iter().find(|card| device.info().name().contains(card.name()));
+        let id = same.map_or(device.id(), |card| card.id());
+
+        let executor = pollster::block_on(registry.platform(id.platform())?.open(id.ordinal()))?;
+        let on_host = |allocator: &dyn Allocator| {
+            let span = allocator.allocate(size)?.span();
+            // SAFETY: the memory is the host's, and new.
+            fastrand::fill(unsafe { span.host_bytes_mut() });
+            Ok(span)
+        };
+        let ordinary = || on_host(&HostAllocator::new("ordinary"));
+        let lane = || -> Result<_> {
+            let pinned = registry.allocator(id, MemoryKind::Pinned, &executor);
+            Ok(Lane {
+                stream: RefCell::new(executor.create_copy_stream()?),
+                device: registry
+                    .allocator(id, MemoryKind::Device, &executor)?
+                    .allocate(size)?
+                    .span(),
+                pinned: pinned.map_or_else(|_| ordinary(), |pinned| on_host(&*pinned))?,
+            })
+        };
+        Ok(Self { device: id, up: lane()?, down: lane()?, ordinary: [ordinary()?, ordinary()?] })
+    }
+
+    /// The seconds that copying all of the bytes takes in each of the `ways` at once, from or to
+    /// pinned memory.
+    pub fn pinned(&self, ways: &[Way]) -> Result<f64> {
+        self.copy(ways, [&self.up.pinned, &self.down.pinned])
+    }
+
+    /// The same for `size` bytes of ordinary memory, as the plain call would.
+    pub fn plain(&self, ways: &[Way], size: u64) -> Result<f64> {
+        self.copy(ways, self.ordinary.each_ref().map(|span| span.part(0, size)).each_ref())
+    }
+
+    fn copy(&self, ways: &[Way], [from, to]: [&Span; 2]) -> Result<f64> {
+        let queue = |&way: &Way| {
+            let lane = if way == Way::Up { &self.up } else { &self.down };
+            let (mut stream, device) = (lane.stream.borrow_mut(), lane.device.part(0, from.size()));
+            // SAFETY: each way has memory of its own, and is waited for below, also after an error.
+            let queued = unsafe {
+                match way {
+                    Way::Up => stream.copy_to_device(from, &device),
+                    Way::Down => stream.copy_to_host(&device, to),
+                }
+            };
+            (queued, stream.signal())
+        };
+        seconds(|| {
+            let copies: Vec<_> = ways.iter().map(queue).collect();
+            copies.iter().for_each(|(_, event)| event.block());
+            copies.into_iter().try_for_each(|(queued, event)| match event.status() {
+                Poll::Ready(outcome) => queued.and(outcome),
+                Poll::Pending => unreachable!("`block` returns once the event is ready"),
+            })
+        })
+    }
+}

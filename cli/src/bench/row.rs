@@ -1,0 +1,73 @@
+//! Takes timings in turn, and sums them up.
+
+use std::time::Instant;
+
+use serde::Serialize;
+use tensorferry::Result;
+
+#[derive(Serialize)]
+pub struct Row {
+    pub unit: &'static str,
+    pub ours: f64,
+    pub baseline: Option<f64>,
+    pub limit: Option<f64>,
+    /// The least and the most of `ours`.
+    pub spread: [f64; 2],
+    pub work: String,
+}
+
+impl Row {
+    /// A row in GB/s, from the seconds that moving `bytes` took.
+    pub fn of_rates(bytes: u64, ours: &Samples, baseline: f64, limit: f64, work: String) -> Self {
+        let rate = |seconds: f64| bytes as f64 / seconds / 1e9;
+        let [least, most] = ours.range();
+        Self {
+            unit: "GB/s",
+            ours: rate(ours.median()),
+            baseline: Some(rate(baseline)),
+            limit: Some(rate(limit)),
+            spread: [rate(most), rate(least)],
+            work,
+        }
+    }
+}
+
+/// Sorted, and not empty.
+pub struct Samples(Vec<f64>);
+
+impl Samples {
+    pub fn median(&self) -> f64 {
+        self.0[self.0.len() / 2]
+    }
+
+    pub fn range(&self) -> [f64; 2] {
+        [self.0[0], self.0[self.0.len() - 1]]
+    }
+}
+
+/// Runs `round`, which takes `N` measurements, `rounds` times.
+pub fn sample<const N: usize>(
+    rounds: usize,
+    mut round: impl FnMut() -> Result<[f64; N]>,
+) -> Result<[Samples; N]> {
+    let taken = (0..rounds).map(|_| round()).collect::<Result<Vec<_>>>()?;
+    Ok(std::array::from_fn(|column| {
+        let mut samples: Vec<_> = taken.iter().map(|round| round[column]).collect();
+        samples.sort_by(f64::total_cmp);
+        Samples(samples)
+    }))
+}
+
+/// The same, after a round that fills the pools and is left out.
+pub fn sample_warm<const N: usize>(
+    rounds: usize,
+    mut round: impl FnMut() -> Result<[f64; N]>,
+) -> Result<[Samples; N]> {
+    round()?;
+    sample(rounds, round)
+}
+
+pub fn seconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let start = Instant::now();
+    work().map(|()| start.elapsed().as_secs_f64())
+}

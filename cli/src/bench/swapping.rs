@@ -1,0 +1,167 @@
+//! The rows that swap a set of tensors out and in.
+
+use tensorferry::{ByteSize, Completion, DType, Device, Kernel, Result, Tensor, crc32c};
+
+use super::raw::Way;
+use super::row::{Row, sample_warm, seconds};
+use super::{Bench, data, ensure};
+
+/// Tensors that each hold the same bytes, but for their number in the first.
+pub struct Set {
+    pub tensors: Vec<Tensor>,
+    checksums: Vec<u32>,
+}
+
+impl Set {
+    pub fn load(device: &Device, mut bytes: Vec<u8>, dtype: DType, count: u64) -> Result<Self> {
+        let (mut tensors, mut checksums) = (Vec::new(), Vec::new());
+        for number in 0..count {
+            bytes[0] = number as u8;
+            let elements = bytes.len() as u64 * 8 / dtype.bits();
+            tensors.push(device.load(&bytes[..], dtype, [elements]).wait()?);
+            checksums.push(crc32c(&bytes));
+        }
+        Ok(Self { tensors, checksums })
+    }
+
+    pub fn verify(&self) -> Result<()> {
+        self.tensors.iter().zip(&self.checksums).try_for_each(|(tensor, &expected)| {
+            ensure(tensor.checksum().wait()? == expected, "a tensor's bytes are wrong")
+        })
+    }
+
+    /// Has a kernel write each tensor's own values, which leaves it without a host copy.
+    fn rewrite(&mut self, device: &Device, add: &Kernel) -> Result<()> {
+        for tensor in &mut self.tensors {
+            let words = (tensor.size() / 4) as u32;
+            let [] =
+                device.launch(add).donate(tensor).scalar(0u32).scalar(words).grid(4096).wait()?;
+        }
+        device.sync_all().wait()
+    }
+
+    fn start(&self, way: Way) -> Vec<Completion<'static, ()>> {
+        self.tensors
+            .iter()
+            .map(if way == Way::Up { Tensor::prefetch } else { Tensor::evict })
+            .collect()
+    }
+}
+
+/// The seconds that moving the sets takes, all at once, and the most bytes that crossed one way.
+fn swap(device: &Device, moves: &[(&Set, Way)]) -> Result<(f64, u64)> {
+    let before = device.stats();
+    let taken = seconds(|| {
+        let started: Vec<_> = moves.iter().flat_map(|(set, way)| set.start(*way)).collect();
+        started.into_iter().try_for_each(Completion::wait)
+    })?;
+    let (after, mut most) = (device.stats(), 0);
+    for &(set, way) in moves {
+        let crossed = match way {
+            Way::Up => after.bytes_to_device - before.bytes_to_device,
+            Way::Down => after.bytes_to_host - before.bytes_to_host,
+        };
+        let size: u64 = set.tensors.iter().map(Tensor::size).sum();
+        ensure(
+            (size / 3..=size).contains(&crossed),
+            format!("{crossed} of {size} bytes crossed the link"),
+        )?;
+        let is_moved = |tensor: &Tensor| tensor.is_on_device() == (way == Way::Up);
+        ensure(set.tensors.iter().all(is_moved), "a tensor has not moved")?;
+        most = most.max(crossed);
+    }
+    Ok((taken, most))
+}
+
+/// A kernel that adds a number to each word of a tensor of any dtype.
+fn adding(bench: &Bench) -> Result<Kernel> {
+    #[cfg(feature = "cpu")]
+    if bench.device.id().platform() == tensorferry::PlatformId::CPU {
+        return Ok(Kernel::new("add").with(tensorferry::cpu::Source::new(|call| {
+            let amount = call.scalar::<u32>(1)?;
+            for word in call.output_bytes(0)?.as_chunks_mut().0 {
+                *word = u32::from_le_bytes(*word).wrapping_add(amount).to_le_bytes();
+            }
+            Ok(())
+        })));
+    }
+    bench.kernel("add")
+}
+
+/// Swaps freshly written tensors out and in again. The row is the slower of the `ways`.
+fn round_trips(
+    bench: &Bench,
+    bytes: Vec<u8>,
+    dtype: DType,
+    ways: &[Way],
+    what: &str,
+) -> Result<Row> {
+    let (device, add) = (bench.open(2 * bench.size)?, adding(bench)?);
+    let (mut set, mut crossed) = (Set::load(&device, bytes, dtype, Bench::TENSORS)?, 0);
+    let (raw, size) = (&bench.raw, bench.size);
+    let [down, plain_down, link_down, up, plain_up, link_up] = sample_warm(bench.rounds, || {
+        set.rewrite(&device, &add)?;
+        let (down, _) = swap(&device, &[(&set, Way::Down)])?;
+        let (link_down, link_up) = (raw.pinned(&[Way::Down])?, raw.pinned(&[Way::Up])?);
+        let up;
+        (up, crossed) = swap(&device, &[(&set, Way::Up)])?;
+        set.verify()?;
+        Ok([
+            down,
+            raw.plain(&[Way::Down], size)?,
+            link_down,
+            up,
+            raw.plain(&[Way::Up], size)?,
+            link_up,
+        ])
+    })?;
+    let rate = |seconds: f64| size as f64 / seconds / 1e9;
+    let work = format!(
+        "{} of {what}, {} on the link; out {:.1}, in {:.1}",
+        ByteSize(size),
+        ByteSize(crossed),
+        rate(down.median()),
+        rate(up.median())
+    );
+    Ok(match ways.contains(&Way::Down) && down.median() > up.median() {
+        true => Row::of_rates(size, &down, plain_down.median(), link_down.median(), work),
+        false => Row::of_rates(size, &up, plain_up.median(), link_up.median(), work),
+    })
+}
+
+pub fn swap_packed(bench: &Bench) -> Result<Row> {
+    let (bytes, what) = match &bench.settings.weights {
+        Some(file) => (data::weights_from(file, bench.tensor_size())?, "BF16 weights"),
+        None => (data::generated_weights(bench.tensor_size()), "normal BF16 values"),
+    };
+    round_trips(bench, bytes, DType::BF16, &[Way::Up], what)
+}
+
+pub fn swap_sparse(bench: &Bench) -> Result<Row> {
+    let bytes = data::relu_outputs(bench.tensor_size());
+    round_trips(bench, bytes, DType::F32, &[Way::Down, Way::Up], "F32 ReLU outputs")
+}
+
+pub fn swap_random(bench: &Bench) -> Result<Row> {
+    let bytes = data::random_bits(bench.tensor_size());
+    round_trips(bench, bytes, DType::BF16, &[Way::Down, Way::Up], "random BF16 bits")
+}
+
+pub fn swap_duplex(bench: &Bench) -> Result<Row> {
+    let (device, add) = (bench.open(3 * bench.size)?, adding(bench)?);
+    let load =
+        || Set::load(&device, data::random_bits(bench.tensor_size()), DType::U32, Bench::TENSORS);
+    let (mut leaving, mut arriving) = (load()?, load()?);
+    swap(&device, &[(&arriving, Way::Down)])?;
+    let both = [Way::Up, Way::Down];
+    let [ours, plain, link] = sample_warm(bench.rounds, || {
+        leaving.rewrite(&device, &add)?;
+        let link = bench.raw.pinned(&both)?;
+        let (ours, _) = swap(&device, &[(&leaving, Way::Down), (&arriving, Way::Up)])?;
+        arriving.verify()?;
+        std::mem::swap(&mut leaving, &mut arriving);
+        Ok([ours, bench.raw.plain(&both, bench.size)?, link])
+    })?;
+    let work = format!("{} each way at once", ByteSize(bench.size));
+    Ok(Row::of_rates(2 * bench.size, &ours, plain.median(), link.median(), work))
+}

@@ -1,0 +1,69 @@
+//! A device's memory as a whole: its figures, its budgets, and giving it back.
+
+use std::sync::atomic::Ordering;
+
+use super::{Budget, Device};
+use crate::backend::MemoryInfo;
+use crate::memory::Stats;
+use crate::order::Completion;
+
+impl Device {
+    /// Its memory and traffic as this library counts them.
+    pub fn stats(&self) -> Stats {
+        let compilations = self.0.compilations.load(Ordering::Relaxed);
+        Stats { compilations, ..self.swap().stats() }
+    }
+
+    /// Its memory as the driver counts it, where the driver tells.
+    pub fn memory(&self) -> Option<MemoryInfo> {
+        self.0.executor.memory()
+    }
+
+    /// Waits for queued work, then returns cached device memory, cached host memory and staging.
+    pub fn trim(&self) -> Completion<'static, ()> {
+        let device = self.clone();
+        self.lazily(async move {
+            device.swap().trim().await;
+            Ok(())
+        })
+    }
+
+    /// Changes the [budget](crate::Options::budget), and evicts down to it. A share is of what is
+    /// free now, with what this device has taken.
+    ///
+    /// This starts at once. If leases hold more, or an eviction fails, the earlier budget stays.
+    pub fn set_budget(&self, budget: impl Into<Budget>) -> Completion<'static, ()> {
+        let (device, budget) = (self.clone(), budget.into());
+        self.eagerly(async move {
+            let ours = device.stats().reserved;
+            let memory =
+                device.memory().map(|memory| MemoryInfo::new(memory.free + ours, memory.total));
+            device.swap().set_budget(budget.in_bytes(memory)?).await
+        })
+    }
+
+    /// Changes the [host's budget](crate::Options::host_budget), and spills down to it.
+    ///
+    /// This starts at once. If more than that cannot leave the host, the earlier budget stays.
+    pub fn set_host_budget(&self, bytes: u64) -> Completion<'static, ()> {
+        let device = self.clone();
+        self.eagerly(async move { device.swap().set_host_budget(bytes).await })
+    }
+
+    /// Swaps every tensor out, and returns the device's memory to the driver. Only leased, unified
+    /// and foreign tensors stay.
+    ///
+    /// This starts at once. The device remains usable: a tensor comes back when it is used, and
+    /// [`wake`](Self::wake) brings back all.
+    pub fn sleep(&self) -> Completion<'static, ()> {
+        let device = self.clone();
+        self.eagerly(async move { device.swap().sleep().await })
+    }
+
+    /// Brings back the tensors that [`sleep`](Self::sleep) swapped out, as far as there is room for
+    /// them. This starts at once.
+    pub fn wake(&self) -> Completion<'static, ()> {
+        let device = self.clone();
+        self.eagerly(async move { device.swap().wake().await })
+    }
+}

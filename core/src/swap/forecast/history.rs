@@ -1,0 +1,276 @@
+//! The latest uses of tensors, and the cycle that they repeat.
+//!
+//! Each use has a position. The *cursor* is the position of the use that the present one repeats,
+//! so the uses after it are the forecast. A use that the forecast has next advances the cursor. Any
+//! other moves it to an earlier use of the same tensor, unless that tensor is younger than one lap,
+//! as activations are: those come and go without disturbing it.
+
+use std::collections::VecDeque;
+use std::iter::successors;
+
+use crate::swap::table::EntryId;
+
+/// The history holds this many uses, or `USES_PER_TENSOR` for each live tensor if that is more.
+const LEAST_USES: usize = 1 << 16;
+const USES_PER_TENSOR: usize = 4;
+/// The next use is looked for among this many, most of them of tensors that are gone.
+const LOOK_AHEAD: u64 = 256;
+/// So many live tensors that have never recurred may be passed over.
+const MAX_STRANGERS: usize = 8;
+/// So many of a tensor's uses are compared with the present, and as many uses before each.
+const CONTEXT: usize = 8;
+/// A use that was foreseen scores 1, and one that was not costs 2.
+const CONFIDENT: u32 = 3;
+const MAX_SCORE: u32 = 8;
+/// A cursor that has stood still for this many uses, or a lap if it was trusted, is given up.
+const PATIENCE: u64 = 32;
+
+struct Use {
+    id: EntryId,
+    writes: bool,
+    /// The same tensor's uses before and after. Position 0 is none.
+    previous: u64,
+    next: u64,
+    /// The extremes of `level` since the use before.
+    levels: (u64, u64),
+}
+
+#[derive(Clone, Copy, Default)]
+struct Tensor {
+    is_alive: bool,
+    /// The newest position when it was made. Uses of its id up to there were another tensor's.
+    born: u64,
+    last: u64,
+    /// The position that foretells its next use.
+    due: u64,
+    recurs: bool,
+}
+
+/// A tensor that is older than one lap, and is used in it.
+pub(crate) struct Regular {
+    pub id: EntryId,
+    pub due: u64,
+    pub writes: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct History {
+    uses: VecDeque<Use>,
+    /// The positions up to this have been dropped.
+    forgotten: u64,
+    tensors: Vec<Tensor>,
+    alive: usize,
+    cursor: Option<u64>,
+    moved_at: u64,
+    score: u32,
+    /// How many uses in a row were foreseen.
+    streak: u32,
+    /// How many tensors of a declared order are alive. While there are any, nothing is learnt.
+    declared: usize,
+    /// The bytes of the live tensors that have been on the device.
+    level: u64,
+    levels: (u64, u64),
+}
+
+impl History {
+    pub fn add(&mut self, id: EntryId) {
+        if self.tensors.len() <= id {
+            self.tensors.resize(id + 1, Tensor::default());
+        }
+        self.tensors[id] = Tensor { is_alive: true, born: self.newest(), ..Tensor::default() };
+        self.alive += 1;
+    }
+
+    pub fn remove(&mut self, id: EntryId) {
+        if self.is_declared() && self.is_regular(id) {
+            self.declared -= 1;
+        }
+        self.tensors[id].is_alive = false;
+        self.alive -= 1;
+    }
+
+    pub fn level(&self) -> u64 {
+        self.level
+    }
+
+    pub fn set_level(&mut self, level: u64) {
+        (self.level, self.levels) = (level, (self.levels.0.min(level), self.levels.1.max(level)));
+    }
+
+    pub fn newest(&self) -> u64 {
+        self.forgotten + self.uses.len() as u64
+    }
+
+    pub fn is_declared(&self) -> bool {
+        self.declared > 0
+    }
+
+    /// The cursor, while a cycle is in sight.
+    pub fn cursor(&self) -> Option<u64> {
+        self.cursor.filter(|_| self.is_declared() || self.score >= CONFIDENT && !self.is_stalled())
+    }
+
+    /// Whether the last few uses were all foreseen.
+    pub fn is_steady(&self) -> bool {
+        self.is_declared() || self.streak >= CONFIDENT
+    }
+
+    pub fn due(&self, id: EntryId) -> u64 {
+        self.tensors[id].due
+    }
+
+    /// The tensor that was used at `position`, if it is still there.
+    pub fn tensor_at(&self, position: u64) -> Option<EntryId> {
+        let id = self.uses.get(position.checked_sub(self.forgotten + 1)? as usize)?.id;
+        let tensor = &self.tensors[id];
+        (tensor.is_alive && tensor.born < position).then_some(id)
+    }
+
+    pub fn is_regular(&self, id: EntryId) -> bool {
+        let tensor = &self.tensors[id];
+        self.cursor.is_some_and(|cursor| tensor.born <= cursor && cursor < tensor.last)
+    }
+
+    /// The regular tensors in the order of their next use, and the extremes of the level in the lap.
+    pub fn lap(&mut self) -> (Vec<Regular>, (u64, u64)) {
+        let (cursor, mut regulars) = (self.cursor.unwrap_or(self.newest()), Vec::new());
+        let mut levels = self.levels;
+        for position in cursor + 1..=self.newest() {
+            let Use { previous, levels: (low, high), .. } = *self.at(position);
+            levels = (levels.0.min(low), levels.1.max(high));
+            let Some(id) = self.tensor_at(position) else { continue };
+            if previous <= cursor && self.is_regular(id) {
+                let later = |&position: &u64| Some(self.at(position).next).filter(|&next| next > 0);
+                let writes = successors(Some(position), later).any(|at| self.at(at).writes);
+                self.tensors[id].due = position;
+                regulars.push(Regular { id, due: position, writes });
+            }
+        }
+        (regulars, levels)
+    }
+
+    /// Takes `order` as the cycle, with its first tensor next. An empty one goes back to learning.
+    pub fn declare(&mut self, order: &[EntryId]) {
+        let cursor = self.newest();
+        (self.cursor, self.score, self.streak, self.declared) = (Some(cursor), 0, 0, 0);
+        self.levels = (self.level, self.level);
+        for &id in order {
+            self.declared += usize::from(self.tensors[id].last <= cursor);
+            self.push(id, false);
+        }
+        self.cursor = self.cursor.filter(|_| self.is_declared());
+        self.lap();
+    }
+
+    /// Notes a use, and tells `rescheduled` of each tensor whose [`due`](Self::due) has changed.
+    pub fn observe(&mut self, id: EntryId, writes: bool, mut rescheduled: impl FnMut(EntryId)) {
+        let newest = self.newest();
+        if self.is_declared() {
+            return self.follow_declared(id, writes, rescheduled);
+        } else if self.tensor_at(newest) == Some(id) {
+            self.at_mut(newest).writes |= writes;
+            return;
+        }
+        let repeated = self.find_repeated(id);
+        self.push(id, writes);
+        self.tensors[id].due = self.newest();
+        if let Some(position) = repeated.filter(|&position| position > self.forgotten) {
+            (self.cursor, self.moved_at) = (Some(position), self.newest());
+            (self.tensors[id].due, self.tensors[id].recurs) = (self.at(position).next, true);
+        }
+        rescheduled(id);
+    }
+
+    /// The earlier use that this one repeats, if that says anything of the cycle.
+    fn find_repeated(&mut self, id: EntryId) -> Option<u64> {
+        let tensor = self.tensors[id];
+        if tensor.last <= self.forgotten {
+            return None;
+        }
+        if let Some(position) = self.foreseen(id) {
+            (self.score, self.streak) =
+                (MAX_SCORE.min(self.score + 1), self.streak.saturating_add(1));
+            return Some(position);
+        }
+        let is_stalled = self.is_stalled();
+        if self.cursor.is_some_and(|cursor| cursor < tensor.born) && !is_stalled {
+            return None;
+        }
+        (self.score, self.streak) = (if is_stalled { 0 } else { self.score.saturating_sub(2) }, 0);
+        Some(self.in_like_context(tensor.last).unwrap_or(tensor.last))
+    }
+
+    fn foreseen(&self, id: EntryId) -> Option<u64> {
+        let cursor = self.cursor?;
+        let ahead = cursor + 1..=self.newest().min(cursor + LOOK_AHEAD);
+        let live = ahead.filter_map(|position| Some((position, self.tensor_at(position)?)));
+        let (position, next) = live
+            .take(MAX_STRANGERS + 1)
+            .find(|&(_, next)| next == id || self.tensors[next].recurs)?;
+        (next == id).then_some(position)
+    }
+
+    /// Of a tensor's uses from `last` back, one that came just after the tensor at the cursor. This
+    /// tells a forward pass from a backward one.
+    fn in_like_context(&self, last: u64) -> Option<u64> {
+        let before = self.tensor_at(self.cursor?)?;
+        let earlier =
+            |&position: &u64| Some(self.at(position).previous).filter(|&at| at > self.forgotten);
+        successors(Some(last), earlier).take(CONTEXT).find(|&position| {
+            let preceding = (1..position).rev().take(CONTEXT).filter_map(|at| self.tensor_at(at));
+            preceding.take(2).any(|id| id == before)
+        })
+    }
+
+    fn is_stalled(&self) -> bool {
+        let lap = self.cursor.map_or(0, |cursor| self.moved_at.saturating_sub(cursor));
+        let patience = if self.score >= CONFIDENT { PATIENCE.max(lap) } else { PATIENCE };
+        self.newest() - self.moved_at > patience
+    }
+
+    /// Moves the uses up to this tensor's from the front of the forecast to its back.
+    fn follow_declared(&mut self, id: EntryId, writes: bool, mut rescheduled: impl FnMut(EntryId)) {
+        let (Some(cursor), due) = (self.cursor, self.tensors[id].due) else { return };
+        // More than half a lap ahead is rather a little behind.
+        if !self.is_regular(id) || due - cursor > (self.newest() - cursor).div_ceil(2) {
+            return;
+        }
+        self.at_mut(due).writes |= writes;
+        for position in cursor + 1..=due {
+            if let Some(id) = self.tensor_at(position) {
+                self.push(id, self.at(position).writes);
+                self.tensors[id].due = self.at(position).next;
+                rescheduled(id);
+            }
+            (self.cursor, self.moved_at) = (Some(position), self.newest());
+        }
+    }
+
+    fn push(&mut self, id: EntryId, writes: bool) {
+        let position = self.newest() + 1;
+        let previous = std::mem::replace(&mut self.tensors[id].last, position);
+        if previous > self.forgotten {
+            self.at_mut(previous).next = position;
+        }
+        let levels = std::mem::replace(&mut self.levels, (self.level, self.level));
+        self.uses.push_back(Use { id, writes, previous, next: 0, levels });
+        let is_needed = self.is_declared() && Some(self.forgotten) >= self.cursor;
+        if self.uses.len() > LEAST_USES.max(USES_PER_TENSOR * self.alive) && !is_needed {
+            self.uses.pop_front();
+            self.forgotten += 1;
+            self.cursor = self.cursor.filter(|&cursor| cursor >= self.forgotten);
+        }
+    }
+
+    fn at(&self, position: u64) -> &Use {
+        &self.uses[(position - self.forgotten - 1) as usize]
+    }
+
+    fn at_mut(&mut self, position: u64) -> &mut Use {
+        &mut self.uses[(position - self.forgotten - 1) as usize]
+    }
+}
+
+#[cfg(test)]
+#[path = "history_tests.rs"]
+mod tests;

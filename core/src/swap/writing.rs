@@ -1,0 +1,203 @@
+//! Writes a tensor from the host, in whichever tier it is.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::entry::{Backup, Motion};
+use super::placement::Obstacle;
+use super::saving::Purpose;
+use super::{Access, Storage, Swap};
+use crate::backend::COPY_ALIGNMENT;
+use crate::error::Result;
+use crate::memory::{HostBlock, SpillFile};
+use crate::shape::Layout;
+use crate::transfer::{Input, Source, Target, UploadProgress};
+
+/// A host copy that is the only copy, and that nothing else touches until this is dropped.
+struct Rewrite<'a> {
+    storage: &'a Storage,
+    host: Option<Arc<HostBlock>>,
+}
+
+impl Drop for Rewrite<'_> {
+    fn drop(&mut self) {
+        self.host = None;
+        let mut table = self.storage.swap.lock();
+        table.update(self.storage.key.id, |entry| entry.motion = Motion::Still);
+        table.announce_release();
+    }
+}
+
+/// An old value with `range` replaced.
+struct Patched<'a> {
+    old: Input<'a>,
+    new: Input<'a>,
+    range: Range<u64>,
+}
+
+impl Source for Patched<'_> {
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let place = |at: u64| at.saturating_sub(offset).min(buffer.len() as u64) as usize;
+        let (start, end) = (place(self.range.start), place(self.range.end));
+        self.old.read_at(offset, &mut buffer[..start])?;
+        if start < end {
+            self.new.read_at(offset + start as u64 - self.range.start, &mut buffer[start..end])?;
+        }
+        self.old.read_at(offset + end as u64, &mut buffer[end..])
+    }
+}
+
+impl Storage {
+    /// Storage that holds `input`, in the nearest tier that has room for it without an eviction.
+    pub async fn load(swap: &Arc<Swap>, layout: &Layout, input: Input<'_>) -> Result<Self> {
+        let storage = Self::blank(swap, layout);
+        let (id, size) = (storage.key.id, storage.size);
+        if size == 0 || swap.lock().place_if_room(id, swap.link.streams.upload) {
+            return storage.write(0, size, input).await.map(|()| storage);
+        }
+        let host = match (swap.try_allocate_host(size), &swap.spill) {
+            (Ok(Some(host)), _) => host,
+            (_, Some(file)) => {
+                return storage.rewrite_on_disk(file, 0..size, input).await.map(|()| storage);
+            }
+            (_, None) => swap.allocate_host(size).await??,
+        };
+        // SAFETY: the block is new, and not shared yet.
+        swap.link.copy_all_on_host(input, Target::new(unsafe { host.bytes_mut() }), 0).await?;
+        swap.lock().store(id, Backup::Raw(host));
+        Ok(storage)
+    }
+
+    /// Writes `len` bytes of `input` at `offset`. It returns when the last of them is queued.
+    pub async fn write(&self, offset: u64, len: u64, input: Input<'_>) -> Result<()> {
+        self.promise_settled().await;
+        let end = offset + len;
+        let first = offset.next_multiple_of(COPY_ALIGNMENT).min(end);
+        // The tensor's own end is padded, so the last word there can be written whole.
+        let last = if end == self.size { end } else { (end - end % COPY_ALIGNMENT).max(first) };
+        self.write_aligned(first, last - first, input.skip(first - offset)).await?;
+        for edge in [offset..first, last..end].into_iter().filter(|edge| !edge.is_empty()) {
+            Box::pin(self.write_within_word(edge.start, edge.end, input.skip(edge.start - offset)))
+                .await?;
+        }
+        Ok(())
+    }
+
+    async fn write_within_word(&self, start: u64, end: u64, input: Input<'_>) -> Result<()> {
+        let word_start = start - start % COPY_ALIGNMENT;
+        let mut word = [0; COPY_ALIGNMENT as usize];
+        let word = &mut word[..(self.size - word_start).min(COPY_ALIGNMENT) as usize];
+        self.read(word_start, Target::new(word)).await?;
+        input.read_at(0, &mut word[(start - word_start) as usize..(end - word_start) as usize])?;
+        self.write_aligned(word_start, word.len() as u64, Input::slice(word)).await
+    }
+
+    async fn write_aligned(&self, offset: u64, len: u64, input: Input<'_>) -> Result<()> {
+        let link = &self.swap.link;
+        let mut access = if len == self.size { Access::Overwrite } else { Access::Update };
+        let mut progress = UploadProgress::default();
+        while progress.done < len {
+            if let Some(Rewrite { host: Some(host), .. }) = &self.begin_rewrite() {
+                // SAFETY: this reference and the entry's are the only ones, and the rewrite keeps it so.
+                let bytes = unsafe { &mut host.bytes_mut()[offset as usize..][..len as usize] };
+                link.copy_on_host(input, Target::new(bytes), &mut progress.done)?;
+                (access, progress.stall) = (Access::Update, None);
+            } else if !self.can_be_on_device() {
+                return Box::pin(self.write_anew(offset..offset + len, input)).await;
+            } else {
+                let mut pins = match self.swap.acquire(&[(self, access)], link.streams.upload).await
+                {
+                    // The budget was lowered just now.
+                    Err(_) if !self.can_be_on_device() => continue,
+                    pins => pins?,
+                };
+                pins.is_use = false;
+                let item = &mut pins.items[0];
+                let room = item.block.part(offset, len.next_multiple_of(COPY_ALIGNMENT));
+                progress.written = item.written.clone();
+                let batch = link.upload(input, &room, len, &item.uses, &mut progress);
+                item.uses.merge(&progress.writes);
+                if progress.touched {
+                    item.record_write(progress.written.take());
+                    access = Access::Update;
+                }
+                batch?;
+            }
+            if progress.done < len {
+                link.pause(progress.stall).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` unless the tensor is off the device, with a raw host copy that nobody shares.
+    fn begin_rewrite(&self) -> Option<Rewrite<'_>> {
+        let mut table = self.swap.lock();
+        let entry = &table[self.key.id];
+        if entry.host.is_none() || entry.resident.is_some() || entry.motion != Motion::Still {
+            return None;
+        }
+        let (host, outdated) = table.update(self.key.id, |entry| {
+            let Some(Backup::Raw(host)) = &mut entry.host else { return None };
+            let host = Arc::get_mut(host).is_some().then(|| host.clone())?;
+            let outdated = entry.outdate().filter(|backup| backup.host_block().is_none()).last();
+            (entry.host, entry.motion) = (Some(Backup::Raw(host.clone())), Motion::Rewriting);
+            Some((host, outdated))
+        })?;
+        table.deferred.garbage.extend(outdated);
+        Some(Rewrite { storage: self, host: Some(host) })
+    }
+
+    /// Gives a tensor that is above the budget a new backup, with `range` replaced.
+    async fn write_anew(&self, range: Range<u64>, new: Input<'_>) -> Result<()> {
+        let host = match (self.swap.allocate_host(self.size).await?, &self.swap.spill) {
+            (Err(_), Some(file)) => return self.rewrite_on_disk(file, range, new).await,
+            (host, _) => host?,
+        };
+        let old = self.old_value(&range).await?;
+        let patched = Patched { old: old.input(), new, range };
+        // SAFETY: the block is new, and not shared yet.
+        let target = Target::new(unsafe { host.bytes_mut() });
+        self.swap.link.copy_all_on_host(Input::source(&patched), target, 0).await?;
+        self.replace_value(Backup::Raw(host)).await
+    }
+
+    async fn rewrite_on_disk(
+        &self,
+        file: &Arc<SpillFile>,
+        range: Range<u64>,
+        new: Input<'_>,
+    ) -> Result<()> {
+        let old = self.old_value(&range).await?;
+        let patched = Patched { old: old.input(), new, range };
+        let spilled = self.swap.write_to_disk(file, self.size, Input::source(&patched)).await?;
+        self.replace_value(Backup::Spilled(Arc::new(spilled))).await
+    }
+
+    async fn old_value(&self, replaced: &Range<u64>) -> Result<Backup> {
+        if *replaced == (0..self.size) {
+            return Ok(Backup::Zeros);
+        }
+        self.saved(Purpose::Backup).await
+    }
+
+    async fn replace_value(&self, backup: Backup) -> Result<()> {
+        let id = self.key.id;
+        self.swap
+            .persist(|table, _| {
+                // With a higher budget, the old value may have been prefetched meanwhile.
+                if table[id].pins > 0 {
+                    return Ok(Err(Obstacle::Pins(table.epoch)));
+                }
+                table.vacate(id);
+                let outdated = table.update(id, |entry| {
+                    entry.failure = None;
+                    entry.outdate()
+                });
+                table.deferred.garbage.extend(outdated);
+                table.store(id, backup.clone());
+                Ok(Ok(()))
+            })
+            .await
+    }
+}
