@@ -184,6 +184,14 @@ pub(crate) async fn slow_copy(
     Ok(copy)
 }
 
+/// Has a kernel add `amount` to each element of a tensor of `u32`s.
+pub(crate) async fn add(subject: &crate::Subject, tensor: &mut Tensor, amount: u32) -> Verdict {
+    let (device, count) = (tensor.device().clone(), (tensor.size() / 4) as u32);
+    let launch = device.launch(subject.kernel("add")?).donate(tensor);
+    let [] = launch.scalar(amount).scalar(count).grid(64).await?;
+    Ok(())
+}
+
 /// The result that a completion hands to its callback.
 pub(crate) async fn called_back<T: MaybeSend + 'static>(
     completion: Completion<'static, T>,

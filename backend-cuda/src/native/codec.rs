@@ -12,7 +12,7 @@ use super::context::Context;
 use super::driver::call;
 
 const PTX: &str = concat!(include_str!("../../kernels/pack.ptx"), "\0");
-/// Enough to fill a PCIe 5 link. The rest of the card is left to the user's kernels.
+/// On an H100, 32 do not fill a PCIe 5 link and 128 add nothing. The rest of the card is left to the user's kernels.
 const BLOCKS_ON_THE_LINK: u64 = 64;
 
 pub(crate) struct Codec {
@@ -29,12 +29,12 @@ impl Codec {
     ///
     /// As for `Stream::run_codec`. The context is current, and `host` is the job's host pointer.
     pub unsafe fn queue(&self, stream: CUstream, job: &Job, host: *mut c_void) -> Result<()> {
-        let on_link =
-            std::env::var("TUNE_BLOCKS").map_or(BLOCKS_ON_THE_LINK, |t| t.parse().unwrap());
         let (names, mut setting, blocks) = match job.step {
             Step::Measure { stride } => ([c"measure_16", c"measure_32"], stride, self.max_blocks),
-            Step::Pack => ([c"pack_16", c"pack_32"], 0, on_link),
-            Step::Unpack { first_tile } => ([c"unpack_16", c"unpack_32"], first_tile, on_link),
+            Step::Pack => ([c"pack_16", c"pack_32"], 0, BLOCKS_ON_THE_LINK),
+            Step::Unpack { first_tile } => {
+                ([c"unpack_16", c"unpack_32"], first_tile, BLOCKS_ON_THE_LINK)
+            }
         };
         let function = self.kernels.function(names[usize::from(job.scheme.wide)])?;
         let (mut raw, mut size, mut mapped) = (job.raw.address(), job.raw.size(), 0);

@@ -1,15 +1,21 @@
 //! The cases, by subject.
 
 mod across;
+mod budgets;
 mod checksums;
 mod computations;
 mod copies;
+mod cycles;
 mod donation;
 mod foreign;
 mod futures;
+mod hints;
 mod kernels;
 mod memory;
+mod packing;
 mod swapping;
+mod tiers;
+mod traces;
 mod transfers;
 mod tuples;
 mod unified;
@@ -21,6 +27,12 @@ pub(crate) const GROUPS: &[&[crate::Case]] = &[
     checksums::CASES,
     memory::CASES,
     swapping::CASES,
+    cycles::CASES,
+    hints::CASES,
+    tiers::CASES,
+    budgets::CASES,
+    packing::CASES,
+    traces::CASES,
     futures::CASES,
     kernels::CASES,
     donation::CASES,

@@ -30,7 +30,7 @@ impl Device {
         ComputeStream { id: self.swap().link.streams.compute, _made: None, device: self.clone() }
     }
 
-    /// Makes a further compute stream, of up to 61 at a time. Without
+    /// Makes a further compute stream, of up to 60 at a time. Without
     /// [`Capabilities::separate_streams`](crate::Capabilities::separate_streams) all are one.
     pub fn create_stream(&self) -> Result<ComputeStream> {
         if !self.capabilities().separate_streams {

@@ -13,6 +13,9 @@ use crate::units::{ByteSize, MIB};
 
 const LARGEST_SHARED_REGION: u64 = 16 * MIB;
 
+/// Pinned memory for the few bytes that a kernel reports back, such as a checksum.
+const RESULTS_BUDGET: u64 = MIB;
+
 /// A device's way to pin memory.
 pub(crate) struct Pinning {
     /// `None` where the platform cannot pin at all.
@@ -51,6 +54,7 @@ impl HostUsage {
 pub(crate) struct HostPool {
     pub pinning: Arc<Pinning>,
     pools: Mutex<Pools>,
+    results: Option<Mutex<RegionPool>>,
     live: AtomicU64,
 }
 
@@ -72,7 +76,9 @@ impl HostPool {
             budget: u64::MAX,
             peak: 0,
         };
-        Arc::new(Self { pools: Mutex::new(pools), pinning, live: AtomicU64::new(0) })
+        let results = pinning.allocator.clone().filter(|_| pinned_budget > 0);
+        let results = results.map(|allocator| Mutex::new(pool(allocator, RESULTS_BUDGET)));
+        Arc::new(Self { pools: Mutex::new(pools), results, pinning, live: AtomicU64::new(0) })
     }
 
     /// Bounds growth from now on. It frees nothing.
@@ -96,8 +102,20 @@ impl HostPool {
         pools.peak = pools.peak.max(pools.usage().reserved());
         Ok(found.map(|(block, pinned)| {
             self.live.fetch_add(block.span.size(), Ordering::Relaxed);
-            Arc::new(HostBlock { memory: Memory::Pooled(block), size, pinned, pool: self.clone() })
+            self.block(Memory::Pooled(block), size, pinned)
         }))
+    }
+
+    /// Memory for a kernel's result, outside the budget, where it cannot stand in an eviction's way.
+    pub fn allocate_result(self: &Arc<Self>, size: u64) -> Result<Arc<HostBlock>> {
+        let found = self
+            .results
+            .as_ref()
+            .and_then(|pool| take(&mut pool.lock(), size, RESULTS_BUDGET).ok()?);
+        match found {
+            Some(block) => Ok(self.block(Memory::Result(block), size, true)),
+            None => self.allocate_in_passing(size),
+        }
     }
 
     /// Memory that one operation needs in passing. With the budget taken it lies outside, so that
@@ -108,12 +126,16 @@ impl HostPool {
         }
         let granule = Pinning::ORDINARY.granularity();
         let span = Pinning::ORDINARY.allocate(size.max(1).next_multiple_of(granule))?.span();
-        let memory = Memory::Outside(span);
-        Ok(Arc::new(HostBlock { memory, size, pinned: false, pool: self.clone() }))
+        Ok(self.block(Memory::Outside(span), size, false))
+    }
+
+    fn block(self: &Arc<Self>, memory: Memory, size: u64, pinned: bool) -> Arc<HostBlock> {
+        Arc::new(HostBlock { memory, size, pinned, pool: self.clone() })
     }
 
     pub fn trim(&self) {
         self.pools.lock().trim();
+        self.results.iter().for_each(|pool| _ = pool.lock().trim(&|_| None));
     }
 
     pub fn live(&self) -> u64 {
@@ -176,6 +198,7 @@ pub(crate) struct HostBlock {
 
 enum Memory {
     Pooled(Block),
+    Result(Block),
     Outside(Span),
     Freed,
 }
@@ -184,7 +207,9 @@ impl HostBlock {
     /// The whole block, with its rounding.
     pub fn span(&self) -> &Span {
         match &self.memory {
-            Memory::Pooled(Block { span, .. }) | Memory::Outside(span) => span,
+            Memory::Pooled(Block { span, .. })
+            | Memory::Result(Block { span, .. })
+            | Memory::Outside(span) => span,
             Memory::Freed => unreachable!("only `drop` frees the block"),
         }
     }
@@ -218,11 +243,18 @@ impl HostBlock {
 
 impl Drop for HostBlock {
     fn drop(&mut self) {
-        let Memory::Pooled(block) = std::mem::replace(&mut self.memory, Memory::Freed) else {
-            return;
-        };
-        self.pool.live.fetch_sub(block.span.size(), Ordering::Relaxed);
-        let Pools { pinned, ordinary, .. } = &mut *self.pool.pools.lock();
-        pinned.as_mut().filter(|_| self.pinned).unwrap_or(ordinary).give(block, Fences::default());
+        match (std::mem::replace(&mut self.memory, Memory::Freed), &self.pool.results) {
+            (Memory::Pooled(block), _) => {
+                self.pool.live.fetch_sub(block.span.size(), Ordering::Relaxed);
+                let Pools { pinned, ordinary, .. } = &mut *self.pool.pools.lock();
+                pinned
+                    .as_mut()
+                    .filter(|_| self.pinned)
+                    .unwrap_or(ordinary)
+                    .give(block, Fences::default());
+            }
+            (Memory::Result(block), Some(results)) => results.lock().give(block, Fences::default()),
+            _ => {}
+        }
     }
 }

@@ -70,6 +70,8 @@ pub(crate) struct Streams {
     pub compute: StreamId,
     pub upload: StreamId,
     pub download: StreamId,
+    /// For kernels that size tensors up for packing, so that they overlap with copies.
+    pub measure: StreamId,
     pub recorder: Arc<Recorder>,
     pub(super) timelines: Arc<Timelines>,
     lanes: [OnceLock<Box<Lane>>; MAX_STREAMS],
@@ -83,6 +85,7 @@ impl Streams {
             compute: StreamId(0),
             upload: StreamId(0),
             download: StreamId(0),
+            measure: StreamId(0),
             timelines: Arc::new(Timelines { log: HotLock::new(log), progress: Progress::new() }),
             lanes: [const { OnceLock::new() }; MAX_STREAMS],
         };
@@ -90,6 +93,10 @@ impl Streams {
         if executor.capabilities().separate_streams {
             streams.upload = streams.add(executor.create_copy_stream()?)?;
             streams.download = streams.add(executor.create_copy_stream()?)?;
+            streams.measure = match executor.capabilities().fast_packing {
+                true => streams.add(executor.create_copy_stream()?)?,
+                false => streams.download,
+            };
         }
         Ok(streams)
     }
@@ -211,7 +218,8 @@ impl Streams {
             stream if stream == self.compute => "compute".into(),
             stream if stream == self.upload => "upload".into(),
             stream if stream == self.download => "download".into(),
-            stream => format!("compute {}", stream.0 - self.download.0 + 1),
+            stream if stream == self.measure => "measure".into(),
+            stream => format!("compute {}", stream.0 - self.measure.0 + 1),
         };
         self.tails().into_iter().map(name).collect()
     }

@@ -83,7 +83,7 @@ impl Storage {
 
     async fn start_sum(&self) -> Result<Sum> {
         let streams = &self.swap.link.streams;
-        let result = self.swap.link.host.allocate_in_passing(4)?;
+        let result = self.swap.link.host.allocate_result(4)?;
         if !result.pinned && !streams.is_single() {
             // A driver copies to ordinary memory inside the call, behind all that is queued.
             streams.wait(streams.tail(streams.compute)).await;

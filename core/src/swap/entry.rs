@@ -121,6 +121,8 @@ pub(super) struct Entry {
     pub pins: u32,
     /// Holds that the user ends.
     pub leases: u32,
+    /// The history's newest position when the oldest of the leases began.
+    pub leased_since: u64,
     pub keep: Keep,
     /// Give up the block as soon as the pins are gone.
     pub swapped_out: bool,
@@ -132,7 +134,7 @@ pub(super) struct Entry {
     pub promised: bool,
     /// Its `Storage` is dropped.
     pub abandoned: bool,
-    pub was_on_device: bool,
+
     /// The bytes of this value that have gone to the device from a backup.
     pub served: u64,
     /// This value does not shrink, or the user shares its host copy.
@@ -156,13 +158,14 @@ impl Entry {
             is_spilling: false,
             pins: 0,
             leases: 0,
+            leased_since: 0,
             keep: Keep::No,
             swapped_out: false,
             sent_away: false,
             spared_until: None,
             promised: false,
             abandoned: false,
-            was_on_device: false,
+
             served: 0,
             stays_raw: false,
             rank: Rank::default(),

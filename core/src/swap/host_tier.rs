@@ -34,7 +34,10 @@ impl Table {
                 && (self.policy.spills || self.has_sound_block(entry))
         };
         let Some(id) = candidates.find(|&id| can_go(&self[id])) else {
-            let is_busy = self.spills > 0 || self.totals.arriving > 0;
+            // Departures that are looking for room themselves would wait for each other.
+            let is_busy = self.spills > 0
+                || self.totals.arriving > 0
+                || self.totals.departures > self.seekers;
             return if is_busy { Relief::Wait(self.epoch) } else { Relief::Nothing };
         };
         drop(candidates);
@@ -86,7 +89,33 @@ impl Drop for Spill {
     }
 }
 
+/// Counts a departure among the table's seekers.
+struct Seeker<'a>(&'a Arc<Swap>);
+
+impl Drop for Seeker<'_> {
+    fn drop(&mut self) {
+        self.0.lock().seekers -= 1;
+    }
+}
+
 impl Swap {
+    /// As `allocate_host`, for a departure.
+    pub(super) async fn allocate_host_to_save(
+        self: &Arc<Self>,
+        size: u64,
+    ) -> Result<Result<Arc<HostBlock>>> {
+        if let Ok(Some(block)) = self.try_allocate_host(size) {
+            return Ok(Ok(block));
+        }
+        let _seeker = {
+            let mut table = self.lock();
+            table.seekers += 1;
+            table.announce_release();
+            Seeker(self)
+        };
+        self.allocate_host(size).await
+    }
+
     /// A block that needs no other to leave the host.
     pub(super) fn try_allocate_host(self: &Arc<Self>, size: u64) -> Result<Option<Arc<HostBlock>>> {
         self.follow_available_memory();

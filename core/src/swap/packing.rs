@@ -117,8 +117,11 @@ impl Swap {
         if !pack.is_worth(size, packed_size) {
             return Ok(None);
         }
-        let Some(block) = self.allocate_host(packed_size).await?.ok().filter(|block| block.pinned)
-        else {
+        let block = match raw {
+            Unpacked::OnDevice(_) => self.allocate_host_to_save(packed_size).await?,
+            Unpacked::OnHost(_) => self.allocate_host(packed_size).await?,
+        };
+        let Some(block) = block.ok().filter(|block| block.pinned) else {
             return Ok(None);
         };
         let packed = self.link.pack(raw, scheme, &index, block).await?;

@@ -264,8 +264,14 @@ pub(crate) struct Held {
 
 impl Held {
     fn new(swap: &Arc<Swap>, id: EntryId) -> Self {
-        swap.lock()
-            .update(id, |entry| (entry.leases, entry.swapped_out) = (entry.leases + 1, false));
+        let mut table = swap.lock();
+        let now = table.history.newest();
+        table.update(id, |entry| {
+            if entry.leases == 0 {
+                entry.leased_since = now;
+            }
+            (entry.leases, entry.swapped_out) = (entry.leases + 1, false);
+        });
         Self { swap: swap.clone(), id }
     }
 }
@@ -280,6 +286,7 @@ impl Drop for Held {
     fn drop(&mut self) {
         let mut table = self.swap.lock();
         table.update(self.id, |entry| entry.leases -= 1);
+        table.follow_plan();
         table.announce_release();
     }
 }

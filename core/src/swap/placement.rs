@@ -215,6 +215,7 @@ impl Table {
                     entry.resident =
                         Some(Resident { memory: Memory::Pooled(block), uses, written: None })
                 });
+                self.history.observe_placement(id, self.pool.rounded(self[id].size));
                 Ok(())
             }
             Allocation::Full(refusal) => Err(Failure::Exhausted(refusal)),
@@ -222,8 +223,14 @@ impl Table {
         }
     }
 
-    /// Gives a blank entry a block if that needs no eviction, and says whether it did.
-    pub fn place_if_room(&mut self, id: EntryId, stream: StreamId) -> bool {
-        self[id].size <= self.pool.largest_block() && self.allocate(id, stream).is_ok()
+    /// Gives a tensor that is being loaded a block if that needs no eviction, and says whether it did.
+    pub fn place_loaded(&mut self, id: EntryId) -> bool {
+        self.history.observe_load(id);
+        let is_placed = self[id].size <= self.pool.largest_block()
+            && self.allocate(id, self.streams.upload).is_ok();
+        if !is_placed {
+            self.start_ranking();
+        }
+        is_placed
     }
 }

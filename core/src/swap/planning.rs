@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::entry::Keep;
 use super::forecast::{Member, Outlook, Role, choose_kept};
 use super::table::{EntryId, Key, Table};
 
@@ -148,8 +149,13 @@ impl Table {
 
     fn is_plannable(&self, id: EntryId) -> bool {
         let entry = &self[id];
+        let is_leased_for_a_lap =
+            entry.leases > 0 && Some(entry.leased_since) <= self.history.cursor();
         self.history.is_regular(id)
-            && !(entry.abandoned || entry.is_leased() || entry.is_fixed())
+            && !(entry.abandoned
+                || is_leased_for_a_lap
+                || entry.keep == Keep::Yes
+                || entry.is_fixed())
             && entry.size <= self.pool.largest_block()
     }
 

@@ -114,7 +114,7 @@ impl Swap {
         if purpose == Purpose::Repacking {
             return Ok(None);
         }
-        let no_room = match self.allocate_host(item.size).await? {
+        let no_room = match self.allocate_host_to_save(item.size).await? {
             Ok(host) => {
                 return download_to_host(&self.link, item, &host)
                     .await

@@ -34,6 +34,7 @@ pub(super) struct Totals {
     pub leaving: u64,
     pub evictable: u64,
     pub pins: u64,
+    pub departures: u64,
 }
 
 /// What could leave the device, and what could leave the host.
@@ -71,6 +72,8 @@ pub(super) struct Table {
     /// How many pieces of fixed memory have yet to be dropped.
     pub retiring: u32,
     pub spills: u32,
+    /// How many departures are looking for room on the host.
+    pub seekers: u64,
     pub promises: u32,
     /// What was on the device when it went to sleep.
     pub sleepers: Vec<Key>,
@@ -104,6 +107,7 @@ impl Table {
             deferred: Deferred::default(),
             retiring: 0,
             spills: 0,
+            seekers: 0,
             promises: 0,
             sleepers: Vec::new(),
             entries: Slab::new(),
@@ -160,10 +164,7 @@ impl Table {
         self.revise(id, |table| {
             let entry = &mut table.entries[id];
             let result = change(entry);
-            if entry.resident.is_some() && !entry.was_on_device && !entry.is_fixed() {
-                entry.was_on_device = true;
-                table.history.set_level(table.history.level() + table.pool.rounded(entry.size));
-            }
+
             if !entry.is_held() && (entry.abandoned || entry.swapped_out) {
                 table.free_block(id);
                 if table[id].abandoned && !table[id].promised {
@@ -204,10 +205,6 @@ impl Table {
         let mut entry = self.entries.remove(id);
         self.deferred.garbage.extend(entry.outdate());
         self.history.remove(id);
-        if entry.was_on_device {
-            self.history
-                .set_level(self.history.level().saturating_sub(self.pool.rounded(entry.size)));
-        }
     }
 
     fn free_block(&mut self, id: EntryId) {
@@ -253,6 +250,7 @@ impl Table {
     fn tally(&mut self, id: EntryId, apply: impl Fn(&mut u64, u64)) {
         let (Some(entry), totals) = (self.entries.get(id), &mut self.totals) else { return };
         apply(&mut totals.pins, entry.pins.into());
+        apply(&mut totals.departures, (entry.motion == Motion::Leaving).into());
         if entry.resident.is_none() || entry.is_fixed() {
             return;
         }

@@ -52,7 +52,7 @@ impl Storage {
     pub async fn load(swap: &Arc<Swap>, layout: &Layout, input: Input<'_>) -> Result<Self> {
         let storage = Self::blank(swap, layout);
         let (id, size) = (storage.key.id, storage.size);
-        if size == 0 || swap.lock().place_if_room(id, swap.link.streams.upload) {
+        if size == 0 || swap.lock().place_loaded(id) {
             return storage.write(0, size, input).await.map(|()| storage);
         }
         let host = match (swap.try_allocate_host(size), &swap.spill) {

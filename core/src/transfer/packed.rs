@@ -76,7 +76,7 @@ impl Link {
         let count = raw.size().div_ceil(TILE).div_ceil(stride);
         match raw {
             Unpacked::OnDevice(raw) => {
-                let units = self.host.allocate_in_passing(4 * count)?;
+                let units = self.host.allocate_result(4 * count)?;
                 if !units.pinned {
                     return Ok(None);
                 }
@@ -133,10 +133,12 @@ impl Link {
     }
 
     fn queue_packing(&self, job: &Job, label: Label, written: &Arc<HostBlock>) -> Work {
+        let stream =
+            if job.step == Step::Pack { self.streams.download } else { self.streams.measure };
         let operation = Operation::copy(Direction::DeviceToHost, None, label).keeping(written);
         // SAFETY: the caller holds the raw bytes still until this has ended, and the operation keeps
         // the block that it writes, which nobody reads yet.
-        self.streams.submit(self.streams.download, operation, |s| unsafe { s.run_codec(job) })
+        self.streams.submit(stream, operation, |s| unsafe { s.run_codec(job) })
     }
 
     /// Does `work` once for each number below `count`.

@@ -44,6 +44,16 @@ struct Tensor {
     /// The position that foretells its next use.
     due: u64,
     recurs: bool,
+    /// It is known to be no activation, however young.
+    lasts: bool,
+    /// Its share of the level.
+    bytes: u64,
+}
+
+impl Tensor {
+    fn is_younger_than(&self, position: u64) -> bool {
+        self.born > position && !self.lasts
+    }
 }
 
 /// A tensor that is older than one lap, and is used in it.
@@ -67,7 +77,8 @@ pub(crate) struct History {
     streak: u32,
     /// How many tensors of a declared order are alive. While there are any, nothing is learnt.
     declared: usize,
-    /// The bytes of the live tensors that have been on the device.
+    /// The bytes of the live tensors that have been on the device, without the loaded ones. Its rise
+    /// and fall show the room that activations take.
     level: u64,
     levels: (u64, u64),
 }
@@ -87,13 +98,23 @@ impl History {
         }
         self.tensors[id].is_alive = false;
         self.alive -= 1;
+        self.set_level(self.level - self.tensors[id].bytes);
     }
 
     pub fn level(&self) -> u64 {
         self.level
     }
 
-    pub fn set_level(&mut self, level: u64) {
+    /// Notes that a tensor has got a block of `bytes` on the device.
+    pub fn observe_placement(&mut self, id: EntryId, bytes: u64) {
+        let tensor = &mut self.tensors[id];
+        if tensor.bytes == 0 && !tensor.lasts {
+            tensor.bytes = bytes;
+            self.set_level(self.level + bytes);
+        }
+    }
+
+    fn set_level(&mut self, level: u64) {
         (self.level, self.levels) = (level, (self.levels.0.min(level), self.levels.1.max(level)));
     }
 
@@ -128,7 +149,7 @@ impl History {
 
     pub fn is_regular(&self, id: EntryId) -> bool {
         let tensor = &self.tensors[id];
-        self.cursor.is_some_and(|cursor| tensor.born <= cursor && cursor < tensor.last)
+        self.cursor.is_some_and(|cursor| !tensor.is_younger_than(cursor) && cursor < tensor.last)
     }
 
     /// The regular tensors in the order of their next use, and the extremes of the level in the lap.
@@ -162,6 +183,15 @@ impl History {
         self.lap();
     }
 
+    /// Notes that a tensor was loaded. Checkpoints are often used in the order in which they were
+    /// loaded, and then their first lap is foreseen already.
+    pub fn observe_load(&mut self, id: EntryId) {
+        if self.cursor().is_none() {
+            self.push(id, false);
+            self.tensors[id].lasts = true;
+        }
+    }
+
     /// Notes a use, and tells `rescheduled` of each tensor whose [`due`](Self::due) has changed.
     pub fn observe(&mut self, id: EntryId, writes: bool, mut rescheduled: impl FnMut(EntryId)) {
         let newest = self.newest();
@@ -193,7 +223,7 @@ impl History {
             return Some(position);
         }
         let is_stalled = self.is_stalled();
-        if self.cursor.is_some_and(|cursor| cursor < tensor.born) && !is_stalled {
+        if self.cursor.is_some_and(|cursor| tensor.is_younger_than(cursor)) && !is_stalled {
             return None;
         }
         (self.score, self.streak) = (if is_stalled { 0 } else { self.score.saturating_sub(2) }, 0);

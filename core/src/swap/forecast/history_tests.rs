@@ -83,3 +83,21 @@ fn a_declared_order_holds_through_skips_and_strangers_until_its_tensors_are_gone
     (0..6).for_each(|id| history.remove(id));
     assert!(!history.is_declared());
 }
+
+#[test]
+fn the_order_of_loading_is_a_first_guess_that_costs_nothing_when_wrong() {
+    let loaded = || {
+        let mut history = History::default();
+        for id in 0..8 {
+            history.add(id);
+            history.observe_load(id);
+        }
+        history
+    };
+    let mut history = loaded();
+    run(&mut history, 0..4);
+    assert_eq!(forecast(&mut history).unwrap(), [4, 5, 6, 7, 0, 1, 2, 3]);
+    let mut history = loaded();
+    run(&mut history, [6, 2, 7, 0, 5, 3, 1, 4, 6, 2, 7, 0]);
+    assert_eq!(forecast(&mut history).unwrap(), [5, 3, 1, 4, 6, 2, 7, 0]);
+}

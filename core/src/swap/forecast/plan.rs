@@ -33,8 +33,11 @@ pub(crate) fn choose_kept(members: &[Member], room: u64, prefetch: bool) -> Vec<
     by_size.sort_by_key(|&index| Reverse(members[index].size));
     let (mut largest, mut best) = (0, None);
     for (count, &index) in by_size.iter().enumerate() {
-        let buffer = slots * members[index].size;
-        if largest + buffer + slack <= room && best.is_none_or(|(_, _, least)| buffer < least) {
+        let size = members[index].size;
+        let buffer = slots * size;
+        if largest + buffer + slack / size * size <= room
+            && best.is_none_or(|(_, _, least)| buffer < least)
+        {
             best = Some((count, largest, buffer));
             if buffer <= room / SMALL_BUFFER {
                 break;
@@ -45,6 +48,8 @@ pub(crate) fn choose_kept(members: &[Member], room: u64, prefetch: bool) -> Vec<
     let Some((count, largest, buffer)) = best else { return kept };
     by_size[..count].iter().for_each(|&index| kept[index] = true);
 
+    // Slack that holds no whole tensor would only push one more out.
+    let slack = slack - slack % (buffer / slots);
     let (share, rest) = (room - largest - buffer - slack, total - largest);
     let (mut seen, mut taken) = (0, 0);
     for (member, is_kept) in members.iter().zip(&mut kept).filter(|(_, is_kept)| !**is_kept) {
