@@ -197,3 +197,29 @@ fn only_an_allocator_that_tolerates_it_is_freed_early() {
         assert_eq!(while_running, reserved);
     }
 }
+
+#[test]
+fn a_copy_that_was_under_way_does_not_revive_a_failed_run() {
+    let rig = Rig::new(Options::new().budget(2 * MIB));
+    let (mut builder, increment) = (Computation::builder(), increment());
+    let variable = builder.variable();
+    let value = builder.value_of(variable);
+    builder.step(&increment, 1).update(value);
+    builder.step(&increment, 1).output(DType::U32, [MIB / 4]);
+    builder.step(&increment, 1).update(value);
+    let computation = builder.build(Tree::Tuple(Vec::new())).unwrap();
+
+    // The second step waits for another tensor to leave, and fails while the variable leaves too.
+    let (_other, variable) = (zeros(&rig.device, MIB), Variable::new(zeros(&rig.device, MIB)));
+    let (saving, stepping) = (rig.hold(Call::ToHost), rig.hold(Call::Launch));
+    rig.device.run(&computation).variable(&variable).wait().unwrap();
+    let half_done = variable.read().unwrap();
+    let leaving = half_done.evict();
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    rig.refuse(Call::Launch, 0, Backend);
+    drop(saving);
+    assert_fails(first(&half_done), Backend, &["injected"]);
+    drop(stepping);
+    drop(leaving.wait());
+    assert_fails(first(&half_done), Backend, &["injected"]);
+}

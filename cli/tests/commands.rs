@@ -138,3 +138,53 @@ fn a_flag_overrides_a_bad_variable() {
     let report = report(&["stream", &path, "--device", "cpu"], &[("TENSORFERRY_DEVICE", "tpu:x")]);
     assert_eq!(report["device"], "cpu:0");
 }
+
+#[test]
+fn stream_spills_past_the_host_budget_only_with_a_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let short = ["stream", "--device", "cpu", "--budget", "16MiB", "--host-budget", "32MiB"];
+    assert_fails(&short, &[], 1, &["host's budget", "no spill folder"]);
+    assert_fails(&[&short[..], &["--spill-dir", "/no/such"]].concat(), &[], 2, &["/no/such"]);
+    let streamed =
+        report(&[&short[..], &["--spill-dir", folder.path().to_str().unwrap()]].concat(), &[]);
+    assert_eq!(streamed["verified"], true);
+    assert!(streamed["peak_host_bytes"].as_u64().unwrap() <= 32 * MIB);
+    assert!(streamed["passes"][2]["bytes_from_disk"].as_u64().unwrap() >= 100 * MIB);
+    assert_fails(&["stream", "--pack", "maybe"], &[], 2, &["auto, on and off"]);
+}
+
+#[test]
+fn a_trace_is_written_also_when_the_run_fails() {
+    let (_file, path) = file(b"");
+    let events = |name: &str| {
+        let trace: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+        trace["traceEvents"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|event| event["name"] == name)
+            .count()
+    };
+    let traced = ["stream", "--device", "cpu", "--budget", "96MiB", "--trace", &path];
+    assert_eq!(report(&traced, &[])["tensors"], 33);
+    assert!(events("checksum") == 3 * 33 && events("evict") > 0);
+    assert_fails(&[&traced[..], &["--host-budget", "1MiB"]].concat(), &[], 1, &["host's budget"]);
+    assert!(events("checksum") == 0 && events("memory") > 0);
+    assert_fails(&["stream", "--trace", "/no/such/trace.json"], &[], 1, &["/no/such/trace.json"]);
+    assert_fails(&["devices", "--trace", &path], &[], 2, &["stream and inspect"]);
+}
+
+#[test]
+fn bench_measures_and_verifies_every_row() {
+    let measured = report(&["bench", "--quick", "--device", "cpu"], &[]);
+    let rows = measured["rows"].as_array().unwrap();
+    let names: Vec<_> = rows.iter().map(|row| row["name"].as_str().unwrap()).collect();
+    for name in ["offload_pass", "swap_packed", "swap_sparse", "swap_random", "swap_duplex"] {
+        let row = &rows[names.iter().position(|&found| found == name).unwrap()];
+        assert_eq!(row["unit"], "GB/s");
+        assert!(
+            ["ours", "baseline", "limit"].iter().all(|&field| row[field].as_f64().unwrap() > 0.0)
+        );
+    }
+    assert_fails(&["bench", "nothing"], &[], 2, &["swap_packed"]);
+}

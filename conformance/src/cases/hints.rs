@@ -1,12 +1,14 @@
 //! Moves that the user asks for.
 
-use tensorferry_core::{DType, ErrorKind, MIB};
+use tensorferry_core::{DType, ErrorKind, MIB, Tensor};
 
 use crate::Subject;
 use crate::check::*;
 
 cases![
     evict_and_prefetch_move_a_tensor_only_where_needed,
+    of_two_requests_that_are_not_awaited_the_later_holds,
+    a_tensor_that_was_never_written_leaves_too,
     a_hint_is_no_handle_and_loses_no_write,
     a_kept_tensor_stays_and_can_be_donated,
     sleep_returns_all_memory_and_wake_brings_the_tensors_back,
@@ -35,6 +37,37 @@ async fn evict_and_prefetch_move_a_tensor_only_where_needed(subject: &Subject) -
     let (empty, _) = noisy(&device, 0, 3).await?;
     empty.evict().await.and(empty.prefetch().await).and(empty.keep_resident().await)?;
     holds(&tensor, &bytes).await
+}
+
+async fn of_two_requests_that_are_not_awaited_the_later_holds(subject: &Subject) -> Verdict {
+    let (device, mut tensor) = (subject.open_with_budget(8 * MIB).await?, None);
+    for _ in 0..20 {
+        let tensor = tensor.insert(filled(&device, MIB as u32, 1).await?);
+        for (first, second, is_on_device) in [
+            (Tensor::evict as fn(&_) -> _, Tensor::prefetch as fn(&_) -> _, true),
+            (Tensor::prefetch, Tensor::evict, false),
+        ] {
+            let (first, second) = (first(tensor), second(tensor));
+            second.await.and(first.await)?;
+            ensure_eq!(tensor.is_on_device(), is_on_device);
+        }
+        add(subject, tensor, 1).await?;
+        let (sleep, wake) = (device.sleep(), device.wake());
+        wake.await.and(sleep.await)?;
+        ensure!(tensor.is_on_device());
+        let (lower, higher) = (device.set_budget(MIB), device.set_budget(8 * MIB));
+        higher.await.and(lower.await)?;
+        ensure_eq!(device.stats().budget, Some(8 * MIB));
+        all_are(tensor, 2).await?;
+    }
+    Ok(())
+}
+
+async fn a_tensor_that_was_never_written_leaves_too(subject: &Subject) -> Verdict {
+    let tensor = subject.open().await?.alloc(DType::U8, [MIB]).await?.freeze();
+    same_bytes(tensor.swap_out().await?.as_bytes(), &vec![0; MIB as usize])?;
+    ensure!(!tensor.is_on_device());
+    Ok(())
 }
 
 async fn a_hint_is_no_handle_and_loses_no_write(subject: &Subject) -> Verdict {

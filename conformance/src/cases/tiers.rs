@@ -8,6 +8,7 @@ use crate::check::*;
 cases![
     a_full_host_is_an_error_that_loses_nothing,
     copies_of_resident_tensors_make_way_on_the_host,
+    with_the_host_full_a_saved_tensor_leaves_first,
     #[cfg(not(target_family = "wasm"))]
     what_kernels_write_goes_through_all_tiers,
     #[cfg(not(target_family = "wasm"))]
@@ -41,6 +42,16 @@ async fn a_full_host_is_an_error_that_loses_nothing(subject: &Subject) -> Verdic
         device.stats().peak_host <= 4 * MIB && device.stats().bytes_to_disk == 0,
         device.stats()
     );
+    Ok(())
+}
+
+async fn with_the_host_full_a_saved_tensor_leaves_first(subject: &Subject) -> Verdict {
+    let device = subject.open_with(Options::new().budget(4 * MIB).host_budget(2 * MIB)).await?;
+    let (oldest, bytes) = noisy(&device, 2 * MIB, 1).await?;
+    let host = device.host_tensor(&bytes, [2 * MIB]).await?;
+    let saved = device.swap_in(&host).await?;
+    let _newest = noisy(&device, 2 * MIB, 2).await?;
+    ensure!(oldest.is_on_device() && !saved.is_on_device());
     Ok(())
 }
 
@@ -113,7 +124,9 @@ async fn a_tensor_above_both_budgets_lives_on_the_disk(subject: &Subject) -> Ver
         refused(tensor.to_host().await, ErrorKind::NeverFits, &["host's budget"])?;
         let (mut tensor, mut model) = (tensor.copy().await?, bytes.clone());
         let (patch, offset) = (noise(100_001, 2), 4 * MIB as usize - 7);
+        let before = device.stats().bytes_to_disk;
         tensor.write_bytes(offset as u64, &patch).await?;
+        ensure!(device.stats().bytes_to_disk - before < MIB, before, device.stats());
         model[offset..][..patch.len()].copy_from_slice(&patch);
         holds(&tensor.freeze(), &model).await?;
     }

@@ -4,8 +4,11 @@ use std::sync::atomic::Ordering;
 
 use super::{Budget, Device};
 use crate::backend::MemoryInfo;
+use crate::error::Result;
 use crate::memory::Stats;
-use crate::order::Completion;
+use crate::order::{Completion, Turns};
+use crate::portable::MaybeSend;
+use crate::swap::Swap;
 
 impl Device {
     /// Its memory and traffic as this library counts them.
@@ -34,7 +37,7 @@ impl Device {
     /// This starts at once. If leases hold more, or an eviction fails, the earlier budget stays.
     pub fn set_budget(&self, budget: impl Into<Budget>) -> Completion<'static, ()> {
         let (device, budget) = (self.clone(), budget.into());
-        self.eagerly(async move {
+        self.in_turn(|swap| &swap.budget_turns, async move {
             let ours = device.stats().reserved;
             let memory =
                 device.memory().map(|memory| MemoryInfo::new(memory.free + ours, memory.total));
@@ -47,7 +50,9 @@ impl Device {
     /// This starts at once. If more than that cannot leave the host, the earlier budget stays.
     pub fn set_host_budget(&self, bytes: u64) -> Completion<'static, ()> {
         let device = self.clone();
-        self.eagerly(async move { device.swap().set_host_budget(bytes).await })
+        self.in_turn(|swap| &swap.host_budget_turns, async move {
+            device.swap().set_host_budget(bytes).await
+        })
     }
 
     /// Swaps every tensor out, and returns the device's memory to the driver. Only leased, unified
@@ -57,13 +62,28 @@ impl Device {
     /// [`wake`](Self::wake) brings back all.
     pub fn sleep(&self) -> Completion<'static, ()> {
         let device = self.clone();
-        self.eagerly(async move { device.swap().sleep().await })
+        self.in_turn(|swap| &swap.sleep_turns, async move { device.swap().sleep().await })
     }
 
     /// Brings back the tensors that [`sleep`](Self::sleep) swapped out, as far as there is room for
     /// them. This starts at once.
     pub fn wake(&self) -> Completion<'static, ()> {
         let device = self.clone();
-        self.eagerly(async move { device.swap().wake().await })
+        self.in_turn(|swap| &swap.sleep_turns, async move { device.swap().wake().await })
+    }
+
+    /// Starts `change` once no other of its kind runs, unless a later one has run by then.
+    fn in_turn(
+        &self,
+        turns: fn(&Swap) -> &Turns,
+        change: impl Future<Output = Result<()>> + MaybeSend + 'static,
+    ) -> Completion<'static, ()> {
+        let (swap, ticket) = (self.swap().clone(), turns(self.swap()).ticket());
+        self.eagerly(async move {
+            match turns(&swap).take(ticket).await {
+                Some(_turn) => change.await,
+                None => Ok(()),
+            }
+        })
     }
 }

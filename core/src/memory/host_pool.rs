@@ -13,7 +13,7 @@ use crate::units::{ByteSize, MIB};
 
 const LARGEST_SHARED_REGION: u64 = 16 * MIB;
 
-/// Pinned memory for the few bytes that a kernel reports back, such as a checksum.
+/// Memory for the few bytes that a kernel reports back, such as a checksum.
 const RESULTS_BUDGET: u64 = MIB;
 
 /// A device's way to pin memory.
@@ -54,7 +54,8 @@ impl HostUsage {
 pub(crate) struct HostPool {
     pub pinning: Arc<Pinning>,
     pools: Mutex<Pools>,
-    results: Option<Mutex<RegionPool>>,
+    results: Mutex<RegionPool>,
+    are_results_pinned: bool,
     live: AtomicU64,
 }
 
@@ -77,8 +78,16 @@ impl HostPool {
             peak: 0,
         };
         let results = pinning.allocator.clone().filter(|_| pinned_budget > 0);
-        let results = results.map(|allocator| Mutex::new(pool(allocator, RESULTS_BUDGET)));
-        Arc::new(Self { pools: Mutex::new(pools), results, pinning, live: AtomicU64::new(0) })
+        let are_results_pinned = results.is_some();
+        let results =
+            Mutex::new(pool(results.unwrap_or(Arc::new(Pinning::ORDINARY)), RESULTS_BUDGET));
+        Arc::new(Self {
+            pools: Mutex::new(pools),
+            results,
+            are_results_pinned,
+            pinning,
+            live: AtomicU64::new(0),
+        })
     }
 
     /// Bounds growth from now on. It frees nothing.
@@ -108,12 +117,9 @@ impl HostPool {
 
     /// Memory for a kernel's result, outside the budget, where it cannot stand in an eviction's way.
     pub fn allocate_result(self: &Arc<Self>, size: u64) -> Result<Arc<HostBlock>> {
-        let found = self
-            .results
-            .as_ref()
-            .and_then(|pool| take(&mut pool.lock(), size, RESULTS_BUDGET).ok()?);
+        let found = take(&mut self.results.lock(), size, RESULTS_BUDGET).ok().flatten();
         match found {
-            Some(block) => Ok(self.block(Memory::Result(block), size, true)),
+            Some(block) => Ok(self.block(Memory::Result(block), size, self.are_results_pinned)),
             None => self.allocate_in_passing(size),
         }
     }
@@ -135,7 +141,7 @@ impl HostPool {
 
     pub fn trim(&self) {
         self.pools.lock().trim();
-        self.results.iter().for_each(|pool| _ = pool.lock().trim(&|_| None));
+        self.results.lock().trim(&|_| None);
     }
 
     pub fn live(&self) -> u64 {
@@ -243,8 +249,8 @@ impl HostBlock {
 
 impl Drop for HostBlock {
     fn drop(&mut self) {
-        match (std::mem::replace(&mut self.memory, Memory::Freed), &self.pool.results) {
-            (Memory::Pooled(block), _) => {
+        match std::mem::replace(&mut self.memory, Memory::Freed) {
+            Memory::Pooled(block) => {
                 self.pool.live.fetch_sub(block.span.size(), Ordering::Relaxed);
                 let Pools { pinned, ordinary, .. } = &mut *self.pool.pools.lock();
                 pinned
@@ -253,8 +259,8 @@ impl Drop for HostBlock {
                     .unwrap_or(ordinary)
                     .give(block, Fences::default());
             }
-            (Memory::Result(block), Some(results)) => results.lock().give(block, Fences::default()),
-            _ => {}
+            Memory::Result(block) => self.pool.results.lock().give(block, Fences::default()),
+            Memory::Outside(_) | Memory::Freed => {}
         }
     }
 }

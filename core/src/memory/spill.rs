@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
@@ -82,7 +82,7 @@ pub(crate) struct Spilled {
     node: NodeId,
     offset: u64,
     pub size: u64,
-    checksums: Vec<u32>,
+    checksums: Vec<AtomicU32>,
 }
 
 impl Spilled {
@@ -101,11 +101,40 @@ impl Spilled {
 
     pub fn append(&mut self, piece: &[u8]) -> Result<()> {
         assert_eq!(piece.len(), self.next_piece());
-        let written = write_all_at(&self.file.file, self.offset + self.written(), piece);
+        self.write(self.written(), piece)?;
+        self.checksums
+            .extend(piece.chunks(CHECKED as usize).map(|part| AtomicU32::new(crc32c(part))));
+        Ok(())
+    }
+
+    /// Replaces bytes from `offset` on, at most `len` and at most a piece, with what `fill` gives, and
+    /// says how many. A reader at the same time could find them damaged.
+    pub fn patch(
+        &self,
+        offset: u64,
+        len: u64,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<u64> {
+        let start = offset - offset % CHECKED;
+        let end = (offset + len).min(start + Self::PIECE);
+        let mut piece = vec![0; (self.size.min(end.next_multiple_of(CHECKED)) - start) as usize];
+        let (before, rest) = piece.split_at_mut((offset - start) as usize);
+        let (new, after) = rest.split_at_mut((end - offset) as usize);
+        self.read_at(start, before).and(self.read_at(end, after)).and_then(|()| fill(new))?;
+        self.write(start, &piece)?;
+        for (part, checksum) in
+            piece.chunks(CHECKED as usize).zip(&self.checksums[(start / CHECKED) as usize..])
+        {
+            checksum.store(crc32c(part), Ordering::Relaxed);
+        }
+        Ok(end - offset)
+    }
+
+    fn write(&self, offset: u64, piece: &[u8]) -> Result<()> {
+        let written = write_all_at(&self.file.file, self.offset + offset, piece);
         written.map_err(|error| {
             self.file.failed(&format!("write {} to", ByteSize(self.size)), error)
         })?;
-        self.checksums.extend(piece.chunks(CHECKED as usize).map(crc32c));
         self.file.bytes_written.fetch_add(piece.len() as u64, Ordering::Relaxed);
         Ok(())
     }
@@ -141,7 +170,8 @@ impl Spilled {
             Err(error) => Err(self.file.failed("read", error)),
             Ok(()) => {
                 let mut sums = buffer.chunks(CHECKED as usize).map(crc32c).zip(expected);
-                let is_sound = sums.all(|(actual, &expected)| actual == expected);
+                let is_sound =
+                    sums.all(|(actual, expected)| actual == expected.load(Ordering::Relaxed));
                 if is_sound { Ok(()) } else { Err(damaged("a checksum does not match")) }
             }
         };

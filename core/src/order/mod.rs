@@ -8,6 +8,7 @@ mod streams;
 mod tasks;
 pub(crate) mod threads;
 mod timing;
+mod turns;
 mod waiting;
 
 pub use completion::Completion;
@@ -15,3 +16,4 @@ pub(crate) use fence::{Fence, Fences, StreamId, Work};
 pub(crate) use lock::HotLock;
 pub(crate) use streams::{Operation, Streams};
 pub(crate) use tasks::{Task, Tasks, TasksOwner};
+pub(crate) use turns::Turns;

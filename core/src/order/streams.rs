@@ -1,5 +1,6 @@
 //! Puts operations on a device's streams, in an order that their memory allows.
 
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
@@ -49,6 +50,17 @@ impl Operation {
 pub(super) struct Timelines {
     pub log: HotLock<Log>,
     pub progress: Progress,
+    /// How many threads are dropping what was let go under a lock.
+    freeing: AtomicU32,
+}
+
+/// Counts among those threads.
+pub(crate) struct Freeing<'a>(&'a AtomicU32);
+
+impl Drop for Freeing<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Release);
+    }
 }
 
 impl Timelines {
@@ -56,8 +68,14 @@ impl Timelines {
         let mut log = self.log.lock();
         log.retire(up_to, &self.progress);
         let spent = std::mem::take(&mut log.spent);
+        let freeing = (!spent.is_empty()).then(|| self.begin_freeing());
         drop(log);
-        drop(spent);
+        drop((spent, freeing));
+    }
+
+    fn begin_freeing(&self) -> Freeing<'_> {
+        self.freeing.fetch_add(1, Ordering::Relaxed);
+        Freeing(&self.freeing)
     }
 }
 
@@ -86,7 +104,11 @@ impl Streams {
             upload: StreamId(0),
             download: StreamId(0),
             measure: StreamId(0),
-            timelines: Arc::new(Timelines { log: HotLock::new(log), progress: Progress::new() }),
+            timelines: Arc::new(Timelines {
+                log: HotLock::new(log),
+                progress: Progress::new(),
+                freeing: 0.into(),
+            }),
             lanes: [const { OnceLock::new() }; MAX_STREAMS],
         };
         streams.add(executor.create_stream()?)?;
@@ -227,6 +249,15 @@ impl Streams {
     /// Retires all finished work, and drops what it kept alive.
     pub fn retire_all(&self) {
         self.tails().into_iter().for_each(|tail| self.timelines.retire(tail));
+    }
+
+    pub fn begin_freeing(&self) -> Freeing<'_> {
+        self.timelines.begin_freeing()
+    }
+
+    /// Whether host memory may be about to come free.
+    pub fn is_freeing(&self) -> bool {
+        self.timelines.freeing.load(Ordering::Acquire) > 0
     }
 
     /// Keeps a failure that no call could return, for the stream's next sync.

@@ -51,7 +51,7 @@ impl Table {
             }
             let live = self.pool.live;
             while live - self.pool.live + self.totals.leaving < excess
-                && let Some((id, _)) = self.victim()
+                && let Some((id, _)) = self.victim(false)
             {
                 self.evictions += 1;
                 victims.extend(self.evict(id, reason));
@@ -86,7 +86,8 @@ impl Table {
             return Err(held(self));
         }
         self.discard_plan();
-        if !self.pool.suits(budget) && self.totals.leased == 0 {
+        self.is_draining = !self.pool.suits(budget) && self.totals.leased == 0;
+        if self.is_draining {
             match self.shrink_to(0, "lower budget", victims) {
                 Ok(()) => self.pool.rebuild(budget),
                 Err(Some(obstacle)) => return Ok(Err(obstacle)),
@@ -105,10 +106,14 @@ impl Swap {
     /// On a failure, the earlier budget holds again.
     pub async fn set_budget(self: &Arc<Self>, budget: u64) -> Result<()> {
         let earlier = self.lock().pool.budget();
-        let outcome = self.persist(|table, victims| table.try_set_budget(budget, victims)).await;
+        let outcome = self.find_room(|table, victims| table.try_set_budget(budget, victims)).await;
+        let mut table = self.lock();
         if outcome.is_err() {
-            self.lock().pool.set_budget(earlier);
+            table.pool.set_budget(earlier);
         }
+        table.is_draining = false;
+        table.announce_release();
+        drop(table);
         if let HostLimit::Following(read_at) = &mut *self.host_limit.lock() {
             *read_at = None;
         }

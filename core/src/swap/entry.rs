@@ -87,7 +87,7 @@ pub(super) enum Motion {
     Arriving,
     /// A backup is being made. Whoever makes it holds a pin, and writers wait.
     Leaving,
-    /// The host copy, which is the only one, is being written in place. Everyone else waits.
+    /// Its only copy, which is a backup, is being written in place. Everyone else waits.
     Rewriting,
 }
 
@@ -126,7 +126,7 @@ pub(super) struct Entry {
     pub keep: Keep,
     /// Give up the block as soon as the pins are gone.
     pub swapped_out: bool,
-    /// The user has sent it off the device, so no forecast brings it back.
+    /// The user's last word on it was to send it off the device, so no forecast brings it back.
     pub sent_away: bool,
     /// Brought in for a request that has yet to use it.
     pub spared_until: Option<Instant>,
@@ -224,6 +224,11 @@ impl Entry {
             Backup::Spilled(spilled) => self.disk.replace(spilled).map(Backup::Spilled),
             Backup::Zeros => None,
         }
+    }
+
+    /// The same, for a copy of the block, whose computation may have failed while it was made.
+    pub fn store_unless_failed(&mut self, backup: Backup) -> Option<Backup> {
+        if self.failure.is_some() { Some(backup) } else { self.store(backup) }
     }
 
     /// Forgets all that was so of the old value, and returns its backups.

@@ -42,7 +42,7 @@ impl Fixed {
 impl Swap {
     /// Sets `bytes` of the budget aside, and evicts what stands in the way.
     pub async fn charge(self: &Arc<Self>, bytes: u64) -> Result<Charge> {
-        self.persist(|table, victims| table.try_charge(bytes, victims)).await?;
+        self.find_room(|table, victims| table.try_charge(bytes, victims)).await?;
         Ok(Charge { swap: self.clone(), bytes })
     }
 

@@ -23,8 +23,11 @@ impl Swap {
     async fn queue_prefetch(self: &Arc<Self>, key: Key) -> Result<Option<Work>> {
         self.link.streams.check_alive()?;
         let (needs, upload) = ([(key.id, Access::Read)], self.link.streams.upload);
-        let pinning = self.persist(|table, victims| match table.get(key) {
-            Some(entry) if entry.motion == Motion::Arriving => Ok(Err(Obstacle::Pins(table.epoch))),
+        let pinning = self.find_room(|table, victims| match table.get(key) {
+            Some(entry) if entry.sent_away => Ok(Ok(None)),
+            Some(entry) if entry.motion != Motion::Still || entry.swapped_out => {
+                Ok(Err(Obstacle::Pins(table.epoch)))
+            }
             // One that is there already is not pinned, since its owner may be writing it.
             Some(entry) if entry.resident.is_none() && entry.size > 0 && !entry.blank => {
                 Ok(table.try_pin(&needs, upload, victims)?.map(Some))
@@ -41,21 +44,26 @@ impl Swap {
             .and_then(|entry| entry.last_write().cloned()))
     }
 
-    /// Takes those of the tensors off the device that no lease holds.
+    /// Takes those of the tensors off the device that are still sent away, and that no lease holds.
     pub async fn evict(self: &Arc<Self>, mut keys: Vec<Key>, reason: &'static str) -> Result<()> {
         self.persist(|table, victims| {
+            let live = table.pool.live;
             keys.retain(|&key| {
                 let can_leave = table.get(key).is_some_and(|entry| {
-                    entry.resident.is_some() && !entry.is_leased() && !entry.is_fixed()
+                    entry.sent_away
+                        && entry.resident.is_some()
+                        && !entry.is_leased()
+                        && !entry.is_fixed()
                 });
                 let is_pinned = can_leave && table[key.id].pins > 0;
                 if can_leave && !is_pinned {
-                    table.update(key.id, |entry| entry.sent_away = true);
                     victims.extend(table.evict(key.id, reason));
                 }
                 is_pinned
             });
-            table.announce_release();
+            if table.pool.live < live {
+                table.announce_release();
+            }
             Ok(if keys.is_empty() && victims.is_empty() {
                 Ok(())
             } else {
@@ -110,6 +118,7 @@ impl Table {
         for key in &keys {
             self.update(key.id, |entry| {
                 entry.keep = if entry.keep == Keep::No { Keep::No } else { Keep::Suspended };
+                entry.sent_away = true;
             });
         }
         // Those that are to be kept come back first.
@@ -126,12 +135,22 @@ impl Table {
         let Some(entry) = self.get(key) else { return false };
         let is_wanted =
             entry.keep != Keep::No || self.pool.rounded(entry.size) <= self.pool.free_bytes();
-        self.update(key.id, |entry| entry.sent_away = false);
+        self.update(key.id, |entry| {
+            entry.sent_away = false;
+            if entry.keep == Keep::Suspended && entry.resident.is_some() {
+                entry.keep = Keep::Yes;
+            }
+        });
         is_wanted
     }
 }
 
 impl Storage {
+    /// Notes a hint as it is given, so that of two whose tasks race, the later one holds.
+    pub fn send_away(&self, away: bool) {
+        self.swap.lock().update(self.key.id, |entry| entry.sent_away = away);
+    }
+
     pub async fn keep_resident(&self) -> Result<()> {
         let mut pins =
             self.swap.acquire(&[(self, Access::Read)], self.swap.link.streams.upload).await?;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use async_lock::SemaphoreGuard;
 use futures_lite::future::yield_now;
 
 use super::Swap;
@@ -13,13 +14,17 @@ use crate::memory::{HostBlock, SpillFile, Spilled};
 use crate::transfer::{Input, Target};
 use crate::units::ByteSize;
 
+pub(super) const MAX_SEEKERS: usize = 4;
+/// With other threads always at work, the host counts as full after this many looks.
+const MAX_LOOKS: u32 = 64;
+
 /// One step towards more room on the host.
 enum Relief {
     Freed,
     Spill(Key, Backup, u64),
-    /// Others' moves have to end. It holds the table's epoch.
+    /// Others' moves have to end. This and the next hold the table's epoch.
     Wait(u64),
-    Nothing,
+    Nothing(u64),
 }
 
 impl Table {
@@ -28,7 +33,7 @@ impl Table {
         let ranking = &self.rankings().expect("ranking has started").host;
         let outlook = self.outlook().map(|outlook| Outlook { frontier: outlook.cursor, ..outlook });
         let mut candidates =
-            ranking.victim(outlook).map(|(id, _)| id).into_iter().chain(ranking.all());
+            ranking.victim(outlook, false).map(|(id, _)| id).into_iter().chain(ranking.all());
         let can_go = |entry: &Entry| {
             entry.host.as_ref().is_some_and(|host| !host.is_shared())
                 && (self.policy.spills || self.has_sound_block(entry))
@@ -38,7 +43,7 @@ impl Table {
             let is_busy = self.spills > 0
                 || self.totals.arriving > 0
                 || self.totals.departures > self.seekers;
-            return if is_busy { Relief::Wait(self.epoch) } else { Relief::Nothing };
+            return if is_busy { Relief::Wait(self.epoch) } else { Relief::Nothing(self.epoch) };
         };
         drop(candidates);
         let entry = &self[id];
@@ -59,6 +64,7 @@ impl Table {
         entry.resident.is_some()
             && entry.last_write().is_none_or(|work| self.streams.query(work.fence()))
             && entry.check_block().is_ok()
+            && self.streams.check_alive().is_ok()
     }
 }
 
@@ -89,31 +95,36 @@ impl Drop for Spill {
     }
 }
 
-/// Counts a departure among the table's seekers.
-struct Seeker<'a>(&'a Arc<Swap>);
+/// A departure that has found the host full.
+pub(super) struct Seeker<'a> {
+    swap: &'a Arc<Swap>,
+    permit: Option<SemaphoreGuard<'a>>,
+}
 
 impl Drop for Seeker<'_> {
     fn drop(&mut self) {
-        self.0.lock().seekers -= 1;
+        self.swap.lock().seekers -= 1;
     }
 }
 
 impl Swap {
-    /// As `allocate_host`, for a departure.
+    /// As `allocate_host`, for a departure. One that gets no block keeps its seeker while it goes on
+    /// to the disk.
     pub(super) async fn allocate_host_to_save(
         self: &Arc<Self>,
         size: u64,
-    ) -> Result<Result<Arc<HostBlock>>> {
+    ) -> Result<Result<Arc<HostBlock>, (Error, Seeker<'_>)>> {
         if let Ok(Some(block)) = self.try_allocate_host(size) {
             return Ok(Ok(block));
         }
-        let _seeker = {
+        let mut seeker = {
             let mut table = self.lock();
             table.seekers += 1;
             table.announce_release();
-            Seeker(self)
+            Seeker { swap: self, permit: None }
         };
-        self.allocate_host(size).await
+        seeker.permit = Some(self.seeking.acquire().await);
+        Ok(self.allocate_host(size).await?.map_err(|no_room| (no_room, seeker)))
     }
 
     /// A block that needs no other to leave the host.
@@ -140,7 +151,7 @@ impl Swap {
     /// Takes one step towards more room. After `false`, there is no further one.
     pub(super) async fn relieve_host(self: &Arc<Self>) -> Result<bool> {
         let streams = &self.link.streams;
-        let mut has_waited = false;
+        let (mut settled_at, mut looks) = (None, 0);
         loop {
             // Finished copies hold on to their host memory until they are retired.
             streams.retire_all();
@@ -160,10 +171,16 @@ impl Swap {
                     spilling.await?;
                 }
                 Relief::Wait(epoch) => self.wait_until(|table| table.epoch != epoch).await,
-                Relief::Nothing if has_waited => return Ok(false),
-                Relief::Nothing => {
+                Relief::Nothing(epoch) if settled_at == Some(epoch) || looks == MAX_LOOKS => {
+                    return Ok(false);
+                }
+                Relief::Nothing(epoch) => {
                     streams.wait(streams.tail(streams.upload)).await;
-                    has_waited = true;
+                    streams.retire_all();
+                    while streams.is_freeing() {
+                        yield_now().await;
+                    }
+                    (settled_at, looks) = (Some(epoch), looks + 1);
                     continue;
                 }
             }

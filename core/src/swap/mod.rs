@@ -46,7 +46,7 @@ use table::{Deferred, Table};
 use crate::backend::Capabilities;
 use crate::error::Result;
 use crate::memory::{DevicePool, SpillFile, Stats};
-use crate::order::Tasks;
+use crate::order::{Tasks, Turns};
 use crate::trace::{Levels, Record};
 use crate::transfer::Link;
 
@@ -71,6 +71,11 @@ pub(crate) struct Swap {
     pub link: Link,
     pub tasks: Tasks,
     pub capabilities: Capabilities,
+    pub budget_turns: Turns,
+    pub host_budget_turns: Turns,
+    pub sleep_turns: Turns,
+    /// Departures that find the host full go on a few at a time, since each may need a buffer.
+    seeking: async_lock::Semaphore,
     policy: Policy,
     spill: Option<Arc<SpillFile>>,
     host_limit: Mutex<HostLimit>,
@@ -96,7 +101,19 @@ impl Swap {
             options.host_budget.map_or(HostLimit::Following(None), |_| HostLimit::Given),
         );
         let table = Mutex::new(Table::new(pool, link.streams.clone(), policy));
-        Ok(Self { link, tasks, capabilities, policy, spill, host_limit, table })
+        Ok(Self {
+            link,
+            tasks,
+            capabilities,
+            budget_turns: Turns::default(),
+            host_budget_turns: Turns::default(),
+            sleep_turns: Turns::default(),
+            seeking: async_lock::Semaphore::new(host_tier::MAX_SEEKERS),
+            policy,
+            spill,
+            host_limit,
+            table,
+        })
     }
 
     fn lock(self: &Arc<Self>) -> TableGuard<'_> {
@@ -202,8 +219,9 @@ impl Drop for TableGuard<'_> {
         }
         let Deferred { woken, garbage, retired, arrivals, departures } =
             std::mem::take(&mut self.deferred);
+        let freeing = (!garbage.is_empty()).then(|| swap.link.streams.begin_freeing());
         self.0 = None;
-        drop(garbage);
+        drop((garbage, freeing));
         retired.into_iter().for_each(|(fixed, uses)| swap.retire(fixed, uses));
         departures.into_iter().for_each(|departure| drop(swap.start_departure(departure)));
         arrivals.into_iter().for_each(|pinned| swap.start_arrival(pinned));

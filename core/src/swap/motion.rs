@@ -12,7 +12,7 @@ use super::placement::Obstacle;
 use super::saving::Departure;
 use super::table::{EntryId, Table};
 use super::{Storage, Swap};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::order::{Operation, StreamId};
 use crate::trace::Label;
 use crate::transfer::{Link, Target, UploadProgress};
@@ -54,7 +54,7 @@ impl Swap {
         loop {
             self.link.streams.check_alive()?;
             let items =
-                self.persist(|table, victims| table.try_pin(&needs, stream, victims)).await?;
+                self.find_room(|table, victims| table.try_pin(&needs, stream, victims)).await?;
             if let Some(mut pins) = self.fill_or_hand_over(Pins::new(self, items), grace).await? {
                 pins.is_use = true;
                 return Ok(pins);
@@ -69,6 +69,30 @@ impl Swap {
         let (needs, table) = (needs(tensors), self.lock());
         needs.iter().try_for_each(|&(id, _)| table[id].check())?;
         table.check_possible(&needs)
+    }
+
+    /// As `persist`, for an attempt that any eviction helps.
+    pub(super) async fn find_room<T>(
+        self: &Arc<Self>,
+        mut attempt: impl FnMut(&mut Table, &mut Vec<Departure>) -> Result<Result<T, Obstacle>>,
+    ) -> Result<T> {
+        loop {
+            // Errors of the device's own have its figures.
+            let is_from_saving = |error: &Error| {
+                error.shortage().is_none()
+                    && matches!(
+                        error.kind(),
+                        ErrorKind::FullNow
+                            | ErrorKind::NeverFits
+                            | ErrorKind::OutOfMemory
+                            | ErrorKind::Io
+                    )
+            };
+            match self.persist(&mut attempt).await {
+                Err(error) if is_from_saving(&error) && self.lock().evict_one_saved() => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     /// Makes an attempt under the lock until it succeeds or fails. In between, this runs the

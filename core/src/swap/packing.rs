@@ -118,10 +118,10 @@ impl Swap {
             return Ok(None);
         }
         let block = match raw {
-            Unpacked::OnDevice(_) => self.allocate_host_to_save(packed_size).await?,
-            Unpacked::OnHost(_) => self.allocate_host(packed_size).await?,
+            Unpacked::OnDevice(_) => self.allocate_host_to_save(packed_size).await?.ok(),
+            Unpacked::OnHost(_) => self.allocate_host(packed_size).await?.ok(),
         };
-        let Some(block) = block.ok().filter(|block| block.pinned) else {
+        let Some(block) = block.filter(|block| block.pinned) else {
             return Ok(None);
         };
         let packed = self.link.pack(raw, scheme, &index, block).await?;

@@ -146,7 +146,7 @@ impl Pinned {
                 Outcome::Filled(host) => {
                     resident.written = self.written;
                     entry.served += if std::mem::take(&mut entry.blank) { 0 } else { entry.size };
-                    outdated.extend(host.and_then(|host| entry.store(host)));
+                    outdated.extend(host.and_then(|host| entry.store_unless_failed(host)));
                 }
                 Outcome::Written => {
                     (resident.written, entry.blank) = (self.written, false);
@@ -155,7 +155,7 @@ impl Pinned {
                 }
                 Outcome::Saved { backup, evicted, tried_packing } => {
                     entry.stays_raw |= tried_packing && !matches!(backup, Some(Backup::Packed(_)));
-                    outdated.extend(backup.and_then(|backup| entry.store(backup)));
+                    outdated.extend(backup.and_then(|backup| entry.store_unless_failed(backup)));
                     if evicted {
                         entry.give_up_block();
                     }

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use smallvec::SmallVec;
 
 use super::entry::{Memory, Motion, Resident};
+use super::forecast::Role;
 use super::pins::{Access, Pinned, PinnedSet};
 use super::saving::Departure;
 use super::table::{EntryId, Table};
@@ -184,13 +185,22 @@ impl Table {
             if self.totals.leaving >= lacking || (hopeless && others_pin) {
                 return Err(wait_for_pins(self));
             }
-            match self.victim() {
+            // The plan's buffer is for the plan's own tensors, even for one that comes out of turn.
+            let is_planned = self[id].rank.role != Role::Unplanned && self.outlook().is_some();
+            match self.victim(is_planned) {
+                Some((victim, _))
+                    if is_planned
+                        && self[victim].rank.role == Role::Kept
+                        && self.totals.arriving > 0 =>
+                {
+                    return Err(wait_for_pins(self));
+                }
                 Some((victim, _)) if self[victim].is_spared() => {
                     return Err(Failure::Obstacle(Obstacle::Spared));
                 }
                 Some((victim, reason)) => {
                     self.evictions += 1;
-                    self.demote(victim);
+                    self.give_way(victim);
                     victims.extend(self.evict(victim, reason));
                 }
                 None if self.totals.pins > own_pins as u64 => return Err(wait_for_pins(self)),
@@ -202,13 +212,16 @@ impl Table {
     }
 
     /// The evictable tensor that is missed least, and why.
-    pub fn victim(&mut self) -> Option<(EntryId, &'static str)> {
+    pub fn victim(&mut self, is_for_planned: bool) -> Option<(EntryId, &'static str)> {
         self.start_ranking();
         self.review_plan_if_due();
-        self.rankings()?.device.victim(self.outlook())
+        self.rankings()?.device.victim(self.outlook(), is_for_planned)
     }
 
     pub fn allocate(&mut self, id: EntryId, stream: StreamId) -> Result<(), Failure> {
+        if self.is_draining {
+            return Err(Failure::Obstacle(Obstacle::Pins(self.epoch)));
+        }
         match self.pool.allocate(self.pool.rounded(self[id].size), stream, &self.streams) {
             Allocation::Made(block, uses) => {
                 self.update(id, |entry| {

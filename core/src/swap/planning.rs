@@ -76,9 +76,14 @@ impl Table {
         self.planning = Planning { planned, has_strayed: true, ..Planning::default() };
     }
 
-    /// A request has had to evict this tensor, so the plan had no room for it.
-    pub fn demote(&mut self, id: EntryId) {
+    /// A request has to evict this tensor, so the plan had no room for it, or has fetched it too early.
+    pub fn give_way(&mut self, id: EntryId) {
+        if self[id].rank.role != Role::Unplanned {
+            self.planning.frontier =
+                self.planning.frontier.min(self[id].rank.due.saturating_sub(1));
+        }
         if self[id].rank.role == Role::Kept {
+            log::debug!("the plan has no room for {}", self[id].describe());
             self.planning.demoted += self[id].block_size();
             self.update(id, |entry| entry.rank.role = Role::Streamed);
         }

@@ -21,6 +21,8 @@ pub(super) enum Purpose {
     Eviction,
     /// It has a backup already, and leaves whether or not a packed one replaces that.
     Repacking,
+    /// It stays for now, and nobody waits for its backup.
+    WriteBack,
     /// It stays, with a backup of any kind.
     Backup,
     /// It stays, with a raw copy on the host.
@@ -57,10 +59,23 @@ impl Table {
         purpose.map(|purpose| self.depart(id, purpose))
     }
 
+    /// Evicts a tensor that needs no saving, in place of one that found no room elsewhere.
+    pub fn evict_one_saved(&mut self) -> bool {
+        let is_saved = |&id: &EntryId| !self[id].needs_saving() && !self[id].is_spared();
+        let Some(id) = self.rankings().and_then(|rankings| rankings.device.all().find(is_saved))
+        else {
+            return false;
+        };
+        self.evictions += 1;
+        let repacking = self.evict(id, "the host is full");
+        self.deferred.departures.extend(repacking);
+        true
+    }
+
     /// Saves a tensor that will be evicted unchanged, so that its eviction need not wait.
     pub fn write_back(&mut self, id: EntryId) {
         if self[id].is_evictable() && self[id].needs_saving() {
-            let departure = self.depart(id, Purpose::Backup);
+            let departure = self.depart(id, Purpose::WriteBack);
             self.deferred.departures.push(departure);
         }
     }
@@ -92,7 +107,7 @@ impl Swap {
                 saved => saved.inspect_err(|error| pins.swap.halt_plan(error))?,
             };
             item.record_save(saved.clone(), leaves, scheme.is_some());
-            Ok(saved.filter(|_| !leaves))
+            Ok(saved.filter(|_| matches!(purpose, Purpose::Backup | Purpose::HostCopy)))
         })
     }
 
@@ -114,7 +129,7 @@ impl Swap {
         if purpose == Purpose::Repacking {
             return Ok(None);
         }
-        let no_room = match self.allocate_host_to_save(item.size).await? {
+        let (no_room, _seeker) = match self.allocate_host_to_save(item.size).await? {
             Ok(host) => {
                 return download_to_host(&self.link, item, &host)
                     .await

@@ -121,6 +121,9 @@ impl Storage {
             entry.give_up_block();
             entry.sent_away = true;
         });
+        if table[self.key.id].blank && table[self.key.id].is_evictable() {
+            table.vacate(self.key.id);
+        }
         table.announce_release();
         Ok(host)
     }

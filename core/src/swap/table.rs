@@ -75,6 +75,8 @@ pub(super) struct Table {
     /// How many departures are looking for room on the host.
     pub seekers: u64,
     pub promises: u32,
+    /// The pool is being emptied to be rebuilt, so allocations wait.
+    pub is_draining: bool,
     /// What was on the device when it went to sleep.
     pub sleepers: Vec<Key>,
     entries: Slab<Entry>,
@@ -109,6 +111,7 @@ impl Table {
             spills: 0,
             seekers: 0,
             promises: 0,
+            is_draining: false,
             sleepers: Vec::new(),
             entries: Slab::new(),
             rankings: None,

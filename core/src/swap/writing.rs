@@ -9,19 +9,38 @@ use super::saving::Purpose;
 use super::{Access, Storage, Swap};
 use crate::backend::COPY_ALIGNMENT;
 use crate::error::Result;
-use crate::memory::{HostBlock, SpillFile};
+use crate::memory::SpillFile;
 use crate::shape::Layout;
 use crate::transfer::{Input, Source, Target, UploadProgress};
 
-/// A host copy that is the only copy, and that nothing else touches until this is dropped.
+/// A backup that is the only copy, and that nothing else touches until this is dropped.
 struct Rewrite<'a> {
     storage: &'a Storage,
-    host: Option<Arc<HostBlock>>,
+    backup: Backup,
+}
+
+impl Rewrite<'_> {
+    /// Writes one batch of `len` bytes of `input` at `offset`, from `*done` on.
+    fn advance(self, offset: u64, len: u64, input: Input<'_>, done: &mut u64) -> Result<()> {
+        match &self.backup {
+            Backup::Raw(host) => {
+                // SAFETY: this reference and the entry's are the only ones, and the rewrite keeps it so.
+                let bytes = unsafe { &mut host.bytes_mut()[offset as usize..][..len as usize] };
+                self.storage.swap.link.copy_on_host(input, Target::new(bytes), done)
+            }
+            Backup::Spilled(spilled) => {
+                *done +=
+                    spilled.patch(offset + *done, len - *done, |new| input.read_at(*done, new))?;
+                Ok(())
+            }
+            Backup::Packed(_) | Backup::Zeros => unreachable!("these are not written in place"),
+        }
+    }
 }
 
 impl Drop for Rewrite<'_> {
     fn drop(&mut self) {
-        self.host = None;
+        self.backup = Backup::Zeros;
         let mut table = self.storage.swap.lock();
         table.update(self.storage.key.id, |entry| entry.motion = Motion::Still);
         table.announce_release();
@@ -97,10 +116,8 @@ impl Storage {
         let mut access = if len == self.size { Access::Overwrite } else { Access::Update };
         let mut progress = UploadProgress::default();
         while progress.done < len {
-            if let Some(Rewrite { host: Some(host), .. }) = &self.begin_rewrite() {
-                // SAFETY: this reference and the entry's are the only ones, and the rewrite keeps it so.
-                let bytes = unsafe { &mut host.bytes_mut()[offset as usize..][..len as usize] };
-                link.copy_on_host(input, Target::new(bytes), &mut progress.done)?;
+            if let Some(rewrite) = self.begin_rewrite() {
+                rewrite.advance(offset, len, input, &mut progress.done)?;
                 (access, progress.stall) = (Access::Update, None);
             } else if !self.can_be_on_device() {
                 return Box::pin(self.write_anew(offset..offset + len, input)).await;
@@ -108,7 +125,13 @@ impl Storage {
                 let mut pins = match self.swap.acquire(&[(self, access)], link.streams.upload).await
                 {
                     // The budget was lowered just now.
-                    Err(_) if !self.can_be_on_device() => continue,
+                    Err(error)
+                        if error
+                            .shortage()
+                            .is_some_and(|short| short.requested > short.capacity) =>
+                    {
+                        continue;
+                    }
                     pins => pins?,
                 };
                 pins.is_use = false;
@@ -130,22 +153,28 @@ impl Storage {
         Ok(())
     }
 
-    /// `None` unless the tensor is off the device, with a raw host copy that nobody shares.
+    /// `None` unless the tensor is off the device, with a backup that nobody shares: a raw one on the
+    /// host, or one on the disk that is too large for the device.
     fn begin_rewrite(&self) -> Option<Rewrite<'_>> {
         let mut table = self.swap.lock();
-        let entry = &table[self.key.id];
-        if entry.host.is_none() || entry.resident.is_some() || entry.motion != Motion::Still {
+        let (entry, is_too_large) = (&table[self.key.id], self.size > table.pool.largest_block());
+        if !entry.has_backup() || entry.resident.is_some() || entry.motion != Motion::Still {
             return None;
         }
-        let (host, outdated) = table.update(self.key.id, |entry| {
-            let Some(Backup::Raw(host)) = &mut entry.host else { return None };
-            let host = Arc::get_mut(host).is_some().then(|| host.clone())?;
-            let outdated = entry.outdate().filter(|backup| backup.host_block().is_none()).last();
-            (entry.host, entry.motion) = (Some(Backup::Raw(host.clone())), Motion::Rewriting);
-            Some((host, outdated))
+        let (backup, outdated) = table.update(self.key.id, |entry| {
+            let is_sole = match (&mut entry.host, &mut entry.disk) {
+                (Some(Backup::Raw(host)), _) => Arc::get_mut(host).is_some(),
+                (None, Some(spilled)) => is_too_large && Arc::get_mut(spilled).is_some(),
+                _ => false,
+            };
+            let mut nearest_first = is_sole.then(|| entry.outdate())?;
+            let backup = nearest_first.next()?;
+            entry.store(backup.clone());
+            entry.motion = Motion::Rewriting;
+            Some((backup, nearest_first))
         })?;
         table.deferred.garbage.extend(outdated);
-        Some(Rewrite { storage: self, host: Some(host) })
+        Some(Rewrite { storage: self, backup })
     }
 
     /// Gives a tensor that is above the budget a new backup, with `range` replaced.

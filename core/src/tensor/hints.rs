@@ -12,6 +12,7 @@ impl Tensor {
     /// handle. Awaited, it completes when the tensor has arrived, or says why it cannot.
     pub fn prefetch(&self) -> Completion<'static, ()> {
         let (swap, key) = (self.device().swap().clone(), self.0.storage.key);
+        self.0.storage.send_away(false);
         self.device().eagerly(async move { swap.prefetch(key).await })
     }
 
@@ -21,6 +22,7 @@ impl Tensor {
     /// This is a hint, as [`prefetch`](Self::prefetch) is.
     pub fn evict(&self) -> Completion<'static, ()> {
         let (swap, key) = (self.device().swap().clone(), self.0.storage.key);
+        self.0.storage.send_away(true);
         self.device().eagerly(async move { swap.evict(vec![key], "asked for").await })
     }
 

@@ -85,7 +85,7 @@ fn a_declared_order_holds_through_skips_and_strangers_until_its_tensors_are_gone
 }
 
 #[test]
-fn the_order_of_loading_is_a_first_guess_that_costs_nothing_when_wrong() {
+fn the_order_of_loading_is_a_first_guess_that_is_soon_given_up() {
     let loaded = || {
         let mut history = History::default();
         for id in 0..8 {
@@ -98,6 +98,6 @@ fn the_order_of_loading_is_a_first_guess_that_costs_nothing_when_wrong() {
     run(&mut history, 0..4);
     assert_eq!(forecast(&mut history).unwrap(), [4, 5, 6, 7, 0, 1, 2, 3]);
     let mut history = loaded();
-    run(&mut history, [6, 2, 7, 0, 5, 3, 1, 4, 6, 2, 7, 0]);
-    assert_eq!(forecast(&mut history).unwrap(), [5, 3, 1, 4, 6, 2, 7, 0]);
+    run(&mut history, [6, 2, 7, 0, 5, 3, 1, 4, 6, 2, 7, 0, 5]);
+    assert_eq!(forecast(&mut history).unwrap(), [3, 1, 4, 6, 2, 7, 0, 5]);
 }

@@ -79,12 +79,14 @@ impl Ranking {
     }
 
     /// The tensor to give up for one that is needed now.
-    pub fn victim(&self, outlook: Option<Outlook>) -> Option<Choice> {
+    pub fn victim(&self, outlook: Option<Outlook>, streamed_first: bool) -> Option<Choice> {
         let Some(Outlook { cursor, frontier, newest }) = outlook else {
             let oldest = self.by_age.iter().filter_map(BTreeSet::first).min();
             return oldest.map(|&(.., id)| (id, "least recently used"));
         };
-        self.spare(cursor, frontier).or_else(|| {
+        let streamed = self.by_due[Role::Streamed as usize].last().filter(|_| streamed_first);
+        let streamed = streamed.map(|&(_, id)| (id, "needed latest"));
+        self.spare(cursor, frontier).or(streamed).or_else(|| {
             let latest = self.by_due.iter().filter_map(BTreeSet::last).max();
             let oldest = self.by_age[Role::Unplanned as usize].first();
             // An unplanned tensor is taken to wait as long as it has waited, up to half a lap.
