@@ -29,7 +29,8 @@ pub(crate) fn failure(why: impl std::fmt::Display) -> Stop {
 /// Fails the case unless a condition holds, and shows the values that follow it.
 macro_rules! ensure {
     ($condition:expr $(, $shown:expr)* $(,)?) => {
-        if !$condition {
+        let holds: bool = $condition;
+        if !holds {
             let shown: &[String] = &[$(format!(", {} = {:?}", stringify!($shown), $shown)),*];
             return Err($crate::check::failure(format!("not so: {}{}", stringify!($condition), shown.concat())));
         }

@@ -44,8 +44,8 @@ impl CudaStream {
         // Non-blocking, so that other code's work on the default stream does not serialise ours.
         let (mut raw, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: `raw` outlives the call.
-        context
-            .enter(|| unsafe { call!(cuStreamCreateWithPriority(&mut raw, flags, priority)) })?;
+        let create = || unsafe { call!(cuStreamCreateWithPriority(&mut raw, flags, priority)) };
+        context.enter(create)?;
         Ok(Self { context, raw: Handle(raw), checksum_slot: tools.checksum.next_slot(), tools })
     }
 
