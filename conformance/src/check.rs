@@ -28,13 +28,13 @@ pub(crate) fn failure(why: impl std::fmt::Display) -> Stop {
 
 /// Fails the case unless a condition holds, and shows the values that follow it.
 macro_rules! ensure {
-    ($condition:expr $(, $shown:expr)* $(,)?) => {
+    ($condition:expr $(, $shown:expr)* $(,)?) => {{
         let holds: bool = $condition;
         if !holds {
             let shown: &[String] = &[$(format!(", {} = {:?}", stringify!($shown), $shown)),*];
             return Err($crate::check::failure(format!("not so: {}{}", stringify!($condition), shown.concat())));
         }
-    };
+    }};
 }
 
 macro_rules! ensure_eq {
