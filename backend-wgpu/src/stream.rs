@@ -1,6 +1,8 @@
 use std::sync::Arc;
 
-use tensorferry_core::backend::{Argument, COPY_ALIGNMENT, Event, Program, Signal, Span, Stream};
+use tensorferry_core::backend::{
+    Argument, COPY_ALIGNMENT, Event, Piece, Program, Signal, Span, Stream,
+};
 use tensorferry_core::{Error, ErrorKind, Result};
 use wgpu::{Buffer, BufferUsages, CommandEncoder};
 
@@ -47,34 +49,100 @@ impl WgpuStream {
 }
 
 impl Recording<'_> {
+    /// Copies from each first span, on the host, to its second. Ordinary memory goes through one
+    /// buffer of wgpu's: not `write_buffer`, which loses the device when it runs out of memory.
+    ///
     /// # Safety
     ///
-    /// Nothing else accesses `dst` until the next event is done.
-    unsafe fn copy_to_host(&mut self, src: &Buffer, offset: u64, dst: &Span) {
-        if let Some(buffer) = buffer_of(dst) {
-            self.encoder.copy_buffer_to_buffer(src, offset, buffer, dst.offset(), dst.size());
-            // This barrier makes the bytes visible to the host.
-            let to_host = wgpu::BufferTransition { buffer, state: wgpu::BufferUses::MAP_READ };
-            self.encoder.transition_resources([to_host].into_iter(), std::iter::empty());
-            return;
-        }
-        let bounce = create_buffer(
-            self.context,
-            dst.size(),
-            BufferUsages::MAP_READ | BufferUsages::COPY_DST,
+    /// Nothing writes the host's spans meanwhile.
+    unsafe fn copy_to_device(&mut self, copies: &[(&Span, &Span)]) -> Result<()> {
+        let ordinary = copies.iter().filter(|(src, _)| buffer_of(src).is_none());
+        let (size, usage) = (
+            ordinary.map(|(src, _)| src.size()).sum(),
+            BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC,
         );
-        self.encoder.copy_buffer_to_buffer(src, offset, &bounce, 0, dst.size());
-        let copied = Unanswered(Arc::default());
+        let bounce = (size > 0).then(|| create_buffer(self.context, size, usage));
+        let mut view = bounce
+            .as_ref()
+            .map(|bounce| bounce.get_mapped_range_mut(..))
+            .transpose()
+            .map_err(failed)?;
+        let mut filled = 0;
+        for (src, dst) in copies {
+            let (from, offset) = match (buffer_of(src), bounce.as_ref().zip(view.as_mut())) {
+                (Some(pinned), _) => (pinned, src.offset()),
+                (None, Some((bounce, view))) => {
+                    let start = filled;
+                    filled += src.size();
+                    // SAFETY: the caller's promise.
+                    view.slice(start as usize..filled as usize)
+                        .copy_from_slice(unsafe { src.host_bytes() });
+                    (bounce, start)
+                }
+                (None, None) => continue,
+            };
+            self.encoder.copy_buffer_to_buffer(
+                from,
+                offset,
+                device_buffer_of(dst)?,
+                dst.offset(),
+                src.size(),
+            );
+        }
+        drop(view);
+        bounce.inspect(Buffer::unmap);
+        Ok(())
+    }
+
+    /// Copies from each buffer, at its offset, to its span on the host.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else accesses those spans until the next event is done.
+    unsafe fn copy_to_host(&mut self, copies: &[(&Buffer, u64, &Span)]) -> Result<()> {
+        let mut pinned = Vec::new();
+        for (&(src, offset, dst), buffer) in
+            copies.iter().filter_map(|copy| Some((copy, buffer_of(copy.2)?)))
+        {
+            self.encoder.copy_buffer_to_buffer(src, offset, buffer, dst.offset(), dst.size());
+            if !pinned.contains(&buffer) {
+                pinned.push(buffer);
+            }
+        }
+        if !pinned.is_empty() {
+            // This barrier makes the bytes visible to the host.
+            let to_host =
+                |buffer| wgpu::BufferTransition { buffer, state: wgpu::BufferUses::MAP_READ };
+            self.encoder.transition_resources(pinned.into_iter().map(to_host), std::iter::empty());
+        }
+
+        let ordinary = || copies.iter().filter(|(_, _, dst)| buffer_of(dst).is_none());
+        let size = ordinary().map(|(_, _, dst)| dst.size()).sum();
+        if size == 0 {
+            return Ok(());
+        }
+        let bounce =
+            create_buffer(self.context, size, BufferUsages::MAP_READ | BufferUsages::COPY_DST);
+        let (mut targets, mut filled) = (Vec::new(), 0);
+        for &(src, offset, dst) in ordinary() {
+            self.encoder.copy_buffer_to_buffer(src, offset, &bounce, filled, dst.size());
+            targets.push((filled as usize, dst.clone()));
+            filled += dst.size();
+        }
+        let (copied, mapped) = (Unanswered(Arc::default()), bounce.clone());
         self.parts.push(copied.0.clone());
-        let (mapped, dst) = (bounce.clone(), dst.clone());
         self.encoder.map_buffer_on_submit(&bounce, wgpu::MapMode::Read, .., move |outcome| {
             let view =
                 outcome.map_err(failed).and_then(|()| mapped.get_mapped_range(..).map_err(failed));
-            // SAFETY: the event is not done before this signal is.
-            copied
-                .0
-                .finish(view.map(|view| unsafe { dst.host_bytes_mut() }.copy_from_slice(&view)));
+            copied.0.finish(view.map(|view| {
+                for (start, dst) in &targets {
+                    // SAFETY: the event is not done before this signal is.
+                    unsafe { dst.host_bytes_mut() }
+                        .copy_from_slice(&view[*start..][..dst.size() as usize]);
+                }
+            }));
         });
+        Ok(())
     }
 }
 
@@ -97,36 +165,29 @@ fn failed(error: impl std::fmt::Display) -> Error {
 // callback that writes host memory.
 unsafe impl Stream for WgpuStream {
     unsafe fn copy_to_device(&mut self, src: &Span, dst: &Span) -> Result<()> {
-        self.submit(|recording| {
-            let (to, encoder) = (device_buffer_of(dst)?, &mut recording.encoder);
-            if let Some(from) = buffer_of(src) {
-                encoder.copy_buffer_to_buffer(from, src.offset(), to, dst.offset(), src.size());
-                return Ok(());
-            }
-            // Not `write_buffer`, which loses the device when it runs out of memory.
-            let bounce = create_buffer(
-                recording.context,
-                src.size(),
-                BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC,
-            );
-            // SAFETY: the caller lets `src` be read during this call.
-            bounce
-                .get_mapped_range_mut(..)
-                .map_err(failed)?
-                .copy_from_slice(unsafe { src.host_bytes() });
-            bounce.unmap();
-            encoder.copy_buffer_to_buffer(&bounce, 0, to, dst.offset(), src.size());
-            Ok(())
-        })
+        // SAFETY: the caller lets `src` be read during this call.
+        self.submit(|recording| unsafe { recording.copy_to_device(&[(src, dst)]) })
     }
 
     unsafe fn copy_to_host(&mut self, src: &Span, dst: &Span) -> Result<()> {
-        self.submit(|recording| {
-            let from = device_buffer_of(src)?;
-            // SAFETY: the same contract.
-            unsafe { recording.copy_to_host(from, src.offset(), dst) };
-            Ok(())
-        })
+        let copy = (device_buffer_of(src)?, src.offset(), dst);
+        // SAFETY: the same contract.
+        self.submit(|recording| unsafe { recording.copy_to_host(&[copy]) })
+    }
+
+    unsafe fn scatter(&mut self, pieces: &[Piece]) -> Result<()> {
+        let copies: Vec<_> = pieces.iter().map(|piece| (&piece.host, &piece.device)).collect();
+        // SAFETY: as in `copy_to_device`.
+        self.submit(|recording| unsafe { recording.copy_to_device(&copies) })
+    }
+
+    unsafe fn gather(&mut self, pieces: &[Piece]) -> Result<()> {
+        let copies = pieces.iter().map(|Piece { host, device, .. }| {
+            Ok((device_buffer_of(device)?, device.offset(), host))
+        });
+        let copies = copies.collect::<Result<Vec<_>>>()?;
+        // SAFETY: the same contract.
+        self.submit(|recording| unsafe { recording.copy_to_host(&copies) })
     }
 
     unsafe fn copy_on_device(&mut self, src: &Span, dst: &Span) -> Result<()> {
@@ -153,8 +214,7 @@ unsafe impl Stream for WgpuStream {
         self.submit(|recording| {
             let sum = recording.shaders.checksum(recording.context, &mut recording.encoder, src)?;
             // SAFETY: the same contract.
-            unsafe { recording.copy_to_host(&sum, 0, dst) };
-            Ok(())
+            unsafe { recording.copy_to_host(&[(&sum, 0, dst)]) }
         })
     }
 

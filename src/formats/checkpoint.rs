@@ -99,13 +99,14 @@ impl Checkpoint {
 
     /// Loads every tensor. They may exceed the budget: what finds no room waits on the host.
     pub fn load(&self, device: &Device) -> Completion<'static, BTreeMap<String, Tensor>> {
-        let (entries, device) = (self.entries.clone(), device.clone());
-        Completion::new(async move {
-            let mut tensors = BTreeMap::new();
-            for entry in entries.iter() {
-                tensors.insert(entry.name.clone(), entry.load(&device).await?);
-            }
-            Ok(tensors)
+        let entries = self.entries.clone();
+        let sources = self.entries.iter().map(|entry| (entry.clone(), entry.dtype, &entry.shape));
+        device.load_many(sources).map(move |tensors| {
+            let named = |(entry, tensor): (&Entry, Tensor)| {
+                tensor.set_name(&entry.name);
+                (entry.name.clone(), tensor)
+            };
+            entries.iter().zip(tensors).map(named).collect()
         })
     }
 }

@@ -9,6 +9,7 @@ mod driver;
 mod mapping;
 mod memory;
 mod nvrtc;
+mod pieces;
 mod program;
 mod signature;
 mod stream;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{
     CUdevice_attribute, CUfunction, CUfunction_attribute, CUjit_option, CUmodule, CUstream,
 };
+use smallvec::SmallVec;
 use tensorferry_core::backend::{Argument, Program, Span};
 use tensorferry_core::{Error, ErrorKind, Result};
 
@@ -81,8 +82,8 @@ impl CudaProgram {
             }
             _ => Err(Error::new(ErrorKind::Unsupported, "CUDA cannot pass this kind of argument")),
         };
-        let mut values = arguments.iter().map(value).collect::<Result<Vec<u128>>>()?;
-        let mut pointers: Vec<*mut c_void> =
+        let mut values = arguments.iter().map(value).collect::<Result<SmallVec<[u128; 12]>>>()?;
+        let mut pointers: SmallVec<[*mut c_void; 12]> =
             values.iter_mut().map(|value| std::ptr::from_mut(value).cast()).collect();
         let ([i, j, k], shared) = (self.threads, self.shared_memory);
         // SAFETY: `check` matched the values to the parameters, and the source's maker vouched for the rest.

@@ -6,28 +6,35 @@ use std::task::Poll;
 
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
 use tensorferry_core::backend::{
-    Advice, Argument, Event, Executor, Program, Signal, Span, Stream, Timestamp,
+    Advice, Argument, Event, Executor, Piece, Program, Signal, Span, Stream, Timestamp,
 };
-use tensorferry_core::{Error, ErrorKind, Result, pack};
+use tensorferry_core::{Direction, Error, ErrorKind, Result, pack};
 
 use super::checksum::Checksum;
 use super::clock::Clock;
 use super::codec::Codec;
 use super::context::Context;
 use super::driver::{self, Handle, api, call};
+use super::pieces::PieceCopier;
 use super::program::CudaProgram;
 
 /// What a device's streams share.
 pub(crate) struct Tools {
     checksum: Checksum,
     codec: Codec,
+    pieces: PieceCopier,
     clock: Clock,
 }
 
 impl Tools {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         let (checksum, codec) = (Checksum::new(context.clone())?, Codec::new(context.clone())?);
-        Ok(Self { checksum, codec, clock: Clock::default() })
+        Ok(Self {
+            checksum,
+            codec,
+            pieces: PieceCopier::new(context.clone()),
+            clock: Clock::default(),
+        })
     }
 }
 
@@ -84,6 +91,26 @@ unsafe impl Stream for CudaStream {
         // SAFETY: the caller vouches for the spans.
         self.context
             .enter(|| unsafe { call!(cuMemcpyDtoHAsync_v2(to, src.address(), len, self.raw.0)) })
+    }
+
+    unsafe fn scatter(&mut self, pieces: &[Piece]) -> Result<()> {
+        // SAFETY: the caller vouches for the pieces.
+        unsafe {
+            let rest = self
+                .context
+                .enter(|| self.tools.pieces.queue(self.raw.0, pieces, Direction::HostToDevice))?;
+            rest.into_iter().try_for_each(|piece| self.copy_to_device(&piece.host, &piece.device))
+        }
+    }
+
+    unsafe fn gather(&mut self, pieces: &[Piece]) -> Result<()> {
+        // SAFETY: the caller vouches for the pieces.
+        unsafe {
+            let rest = self
+                .context
+                .enter(|| self.tools.pieces.queue(self.raw.0, pieces, Direction::DeviceToHost))?;
+            rest.into_iter().try_for_each(|piece| self.copy_to_host(&piece.device, &piece.host))
+        }
     }
 
     unsafe fn copy_on_device(&mut self, src: &Span, dst: &Span) -> Result<()> {
@@ -193,6 +220,10 @@ impl Event for CudaEvent {
                 result.and_then(|result| driver::check("cuEventQuery", result)).map_err(lost),
             ),
         }
+    }
+
+    fn vouches_for_earlier(&self) -> bool {
+        true
     }
 
     fn block(&self) {

@@ -1,12 +1,16 @@
 //! `tensorferry bench`.
 
+mod bulk;
 mod data;
 mod offload;
+mod plain;
 mod raw;
 mod row;
 mod scaling;
+mod small;
 mod swapping;
 
+use std::cell::{RefCell, RefMut};
 use std::path::PathBuf;
 
 use clap::builder::PossibleValuesParser;
@@ -15,8 +19,9 @@ use serde::Serialize;
 use tensorferry::backend::host_memory;
 use tensorferry::{Device, DeviceKind, Error, ErrorKind, GIB, Kernel, MIB, Options, Result};
 
-use self::raw::RawLink;
-use self::row::Row;
+use self::plain::Plain;
+use self::raw::{RawLink, Way};
+use self::row::{Row, timed};
 use crate::Failure;
 use crate::arguments::{Arguments, open};
 use crate::kernels::test_kernels;
@@ -24,7 +29,20 @@ use crate::output::{Report, table};
 
 type Measure = fn(&Bench) -> Result<Row>;
 
-const ROWS: [(&str, Measure); 6] = [
+const ROWS: [(&str, Measure); 19] = [
+    ("upload", bulk::upload),
+    ("download", bulk::download),
+    ("download_new", bulk::download_new),
+    ("download_pinned", bulk::download_pinned),
+    ("load_file", bulk::load_file),
+    ("upload_small", small::upload_small),
+    ("download_small", small::download_small),
+    ("round_trip", small::round_trip),
+    ("alloc_free", small::alloc_free),
+    ("launch", small::launch),
+    ("checksum", bulk::checksum),
+    ("upload_sizes", small::upload_sizes),
+    ("open", small::open),
     ("offload_pass", offload::offload_pass),
     ("swap_packed", swapping::swap_packed),
     ("swap_sparse", swapping::swap_sparse),
@@ -54,6 +72,9 @@ struct Bench<'a> {
     options: Options,
     device: Device,
     raw: RawLink,
+    plain: RefCell<Box<dyn Plain>>,
+    /// `size` random bytes.
+    bytes: Vec<u8>,
     /// The bytes that a transfer row moves.
     size: u64,
     rounds: usize,
@@ -67,8 +88,45 @@ impl Bench<'_> {
         self.size / Self::TENSORS
     }
 
+    /// A tenth with `--quick`.
+    fn count(&self, full: usize) -> usize {
+        if self.settings.quick { full / 10 } else { full }
+    }
+
     fn open(&self, budget: u64) -> Result<Device> {
         tensorferry::open(self.options.clone().budget(budget)).wait()
+    }
+
+    fn plain(&self) -> RefMut<'_, Box<dyn Plain>> {
+        self.plain.borrow_mut()
+    }
+
+    /// Times `work`, in which exactly `bytes` must cross the link that way.
+    fn crossing<T>(
+        &self,
+        way: Way,
+        bytes: u64,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<(T, f64)> {
+        let before = way.bytes(&self.device);
+        let (outcome, crossed) = (timed(work)?, way.bytes(&self.device) - before);
+        ensure(crossed == bytes, format!("{crossed} bytes crossed the link, not {bytes}"))
+            .map(|()| outcome)
+    }
+
+    /// A kernel that adds a number to each word of a tensor of any dtype.
+    fn adding(&self) -> Result<Kernel> {
+        #[cfg(feature = "cpu")]
+        if self.device.id().platform() == tensorferry::PlatformId::CPU {
+            return Ok(Kernel::new("add").with(tensorferry::cpu::Source::new(|call| {
+                let amount = call.scalar::<u32>(1)?;
+                for word in call.output_bytes(0)?.as_chunks_mut().0 {
+                    *word = u32::from_le_bytes(*word).wrapping_add(amount).to_le_bytes();
+                }
+                Ok(())
+            })));
+        }
+        self.kernel("add")
     }
 
     /// A kernel of the conformance suite.
@@ -103,14 +161,25 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<Measured, Failu
     let options = arguments.options()?;
     let device = open(options.clone())?;
     let (size, rounds) =
-        (suitable_size(&device, settings.quick), if settings.quick { 3 } else { 9 });
+        (suitable_size(&device, settings.quick), if settings.quick { 3 } else { 7 });
     let (options, raw) = (options.device(device.id()), RawLink::open(&device, size)?);
-    let bench = Bench { settings, options, device, raw, size, rounds };
+    let bench = Bench {
+        settings,
+        options,
+        plain: RefCell::new(plain::open(&device)?),
+        bytes: data::random_bits(size),
+        device,
+        raw,
+        size,
+        rounds,
+    };
     let is_chosen =
         |name: &str| settings.rows.is_empty() || settings.rows.iter().any(|row| row == name);
     let chosen: Vec<_> = ROWS.into_iter().filter(|(name, _)| is_chosen(name)).collect();
     let measure = |(name, measure): (&'static str, Measure)| {
         log::info!("measuring {name}");
+        bench.plain().clear();
+        bench.device.trim().wait()?;
         Ok(NamedRow { name, row: measure(&bench).map_err(|error| error.context(name))? })
     };
     Ok(Measured {
@@ -121,16 +190,17 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<Measured, Failu
     })
 }
 
-/// 1 GiB on a GPU, unless memory is short: the rows take 5 times that on the device, and 12 on the host.
+/// 1 GiB on a GPU, unless memory is short: the rows take 7 times that on the device, and 15 on the host.
 fn suitable_size(device: &Device, quick: bool) -> u64 {
-    let wanted = match device.info().kind() {
-        DeviceKind::Hardware if !quick => GIB,
-        _ if quick => 32 * MIB,
-        _ => 128 * MIB,
+    let wanted = match (device.info().kind(), quick) {
+        (DeviceKind::Software, true) => 4 * MIB,
+        (DeviceKind::Software, false) | (_, true) => 32 * MIB,
+        (DeviceKind::Cpu, false) => 256 * MIB,
+        (_, false) => GIB,
     };
     let free =
         |memory: Option<tensorferry::MemoryInfo>| memory.map_or(u64::MAX, |memory| memory.free);
-    let possible = wanted.min(free(device.memory()) / 6).min(free(host_memory()) / 20);
+    let possible = wanted.min(free(device.memory()) / 8).min(free(host_memory()) / 20);
     1 << possible.max(MIB).ilog2()
 }
 
@@ -146,11 +216,13 @@ impl Report for Measured {
                 format!("{:.2} to {:.2}", row.spread[0], row.spread[1]),
                 figure(row.baseline),
                 figure(row.limit),
+                figure(row.baseline.map(|baseline| row.ours / baseline)),
                 figure(row.limit.map(|limit| row.ours / limit)),
                 row.work.clone(),
             ]
         };
-        let heading = ["row", "unit", "ours", "spread", "baseline", "limit", "x limit", "work"];
+        let heading =
+            ["row", "unit", "ours", "spread", "baseline", "limit", "x baseline", "x limit", "work"];
         let rows = table([heading.map(String::from)].into_iter().chain(self.rows.iter().map(line)));
         format!(
             "{} ({}), beside raw copies on {}\n\n{rows}",

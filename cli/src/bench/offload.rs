@@ -52,7 +52,7 @@ pub fn offload_pass(bench: &Bench) -> Result<Row> {
             roomy.sync_all().wait()
         })?;
         let plain_step =
-            |_| raw.plain(&[Way::Up], size).and_then(|_| step(&resident)?.ready().wait());
+            |_| raw.plain_part(&[Way::Up], size).and_then(|_| step(&resident)?.ready().wait());
         let plain = seconds(|| (0..count / PLAIN_SHARE).try_for_each(plain_step))?;
         Ok([pass()?, plain * PLAIN_SHARE as f64, kernels, transfers()?])
     })?;

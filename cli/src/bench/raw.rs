@@ -21,6 +21,14 @@ pub enum Way {
     Down,
 }
 
+impl Way {
+    /// The tensor bytes that have crossed the link this way.
+    pub fn bytes(self, device: &Device) -> u64 {
+        let stats = device.stats();
+        if self == Self::Up { stats.bytes_to_device } else { stats.bytes_to_host }
+    }
+}
+
 pub struct RawLink {
     pub device: DeviceId,
     up: Lane,
@@ -64,14 +72,36 @@ impl RawLink {
     }
 
     /// The seconds that copying all of the bytes takes in each of the `ways` at once, from or to
-    /// pinned memory.
+    /// pinned memory. On the CPU, all cores copy.
     pub fn pinned(&self, ways: &[Way]) -> Result<f64> {
+        if let ([_], PlatformId::CPU) = (ways, self.device.platform()) {
+            return self.on_all_cores();
+        }
         self.copy(ways, [&self.up.pinned, &self.down.pinned])
     }
 
-    /// The same for `size` bytes of ordinary memory, as the plain call would.
-    pub fn plain(&self, ways: &[Way], size: u64) -> Result<f64> {
+    /// The same with ordinary memory, as the plain call would. It is slow, so a quarter is timed.
+    pub fn plain(&self, ways: &[Way]) -> Result<f64> {
+        Ok(4.0 * self.plain_part(ways, self.up.device.size() / 4)?)
+    }
+
+    pub fn plain_part(&self, ways: &[Way], size: u64) -> Result<f64> {
         self.copy(ways, self.ordinary.each_ref().map(|span| span.part(0, size)).each_ref())
+    }
+
+    fn on_all_cores(&self) -> Result<f64> {
+        // SAFETY: on the CPU both are host memory, and no copy is under way.
+        let (from, to) = unsafe { (self.up.pinned.host_bytes(), self.up.device.host_bytes_mut()) };
+        let share =
+            from.len().div_ceil(std::thread::available_parallelism().map_or(1, usize::from));
+        seconds(|| {
+            std::thread::scope(|scope| {
+                for (from, to) in from.chunks(share).zip(to.chunks_mut(share)) {
+                    scope.spawn(|| to.copy_from_slice(from));
+                }
+            });
+            Ok(())
+        })
     }
 
     fn copy(&self, ways: &[Way], [from, to]: [&Span; 2]) -> Result<f64> {

@@ -17,6 +17,25 @@ pub struct Row {
 }
 
 impl Row {
+    /// A row in "us" or "ns" a call, from the seconds that `calls` of them took.
+    pub fn of_times(
+        unit: &'static str,
+        calls: usize,
+        ours: &Samples,
+        baseline: &Samples,
+        work: &str,
+    ) -> Self {
+        let each = |seconds: f64| seconds / calls as f64 * if unit == "ns" { 1e9 } else { 1e6 };
+        Self {
+            unit,
+            ours: each(ours.median()),
+            baseline: Some(each(baseline.median())),
+            limit: None,
+            spread: ours.range().map(each),
+            work: work.into(),
+        }
+    }
+
     /// A row in GB/s, from the seconds that moving `bytes` took.
     pub fn of_rates(bytes: u64, ours: &Samples, baseline: f64, limit: f64, work: String) -> Self {
         let rate = |seconds: f64| bytes as f64 / seconds / 1e9;
@@ -68,6 +87,11 @@ pub fn sample_warm<const N: usize>(
 }
 
 pub fn seconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    Ok(timed(work)?.1)
+}
+
+/// What `work` makes, and the seconds that it took.
+pub fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
     let start = Instant::now();
-    work().map(|()| start.elapsed().as_secs_f64())
+    work().map(|made| (made, start.elapsed().as_secs_f64()))
 }

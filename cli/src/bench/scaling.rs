@@ -12,7 +12,7 @@ const PASSES: usize = 3;
 pub fn many_tensors(bench: &Bench) -> Result<Row> {
     // A wgpu submission takes some twenty times as long as the other backends' do.
     let is_slow = bench.device.id().platform() == PlatformId::WGPU;
-    let few = if bench.settings.quick || is_slow { 1_000 } else { 10_000 };
+    let few = bench.count(if is_slow { 1_000 } else { 10_000 }) as u64;
     let [ratio, many] = sample(3, || {
         let (few, many) = (life_of(bench, few)?, life_of(bench, GROWTH * few)?);
         Ok([many / few, many])

@@ -6,13 +6,14 @@ use super::raw::Way;
 use super::row::{Row, sample_warm, seconds};
 use super::{Bench, data, ensure};
 
-/// Tensors that each hold the same bytes, but for their number in the first.
+/// Tensors, and what they should hold.
 pub struct Set {
     pub tensors: Vec<Tensor>,
     checksums: Vec<u32>,
 }
 
 impl Set {
+    /// Each holds the same bytes, but for its number in the first.
     pub fn load(device: &Device, mut bytes: Vec<u8>, dtype: DType, count: u64) -> Result<Self> {
         let (mut tensors, mut checksums) = (Vec::new(), Vec::new());
         for number in 0..count {
@@ -24,6 +25,13 @@ impl Set {
         Ok(Self { tensors, checksums })
     }
 
+    /// A `U32` tensor for each `size` of the bytes.
+    pub fn of_parts(device: &Device, bytes: &[u8], size: usize) -> Result<Self> {
+        let upload = |part: &[u8]| device.upload_bytes(part, DType::U32, [part.len() / 4]).wait();
+        let tensors = bytes.chunks(size).map(upload).collect::<Result<_>>()?;
+        Ok(Self { tensors, checksums: bytes.chunks(size).map(crc32c).collect() })
+    }
+
     pub fn verify(&self) -> Result<()> {
         self.tensors.iter().zip(&self.checksums).try_for_each(|(tensor, &expected)| {
             ensure(tensor.checksum().wait()? == expected, "a tensor's bytes are wrong")
@@ -31,11 +39,16 @@ impl Set {
     }
 
     /// Has a kernel write each tensor's own values, which leaves it without a host copy.
-    fn rewrite(&mut self, device: &Device, add: &Kernel) -> Result<()> {
+    pub fn rewrite(&mut self, device: &Device, add: &Kernel) -> Result<()> {
         for tensor in &mut self.tensors {
             let words = (tensor.size() / 4) as u32;
-            let [] =
-                device.launch(add).donate(tensor).scalar(0u32).scalar(words).grid(4096).wait()?;
+            let [] = device
+                .launch(add)
+                .donate(tensor)
+                .scalar(0u32)
+                .scalar(words)
+                .grid(words.div_ceil(64).min(4096))
+                .wait()?;
         }
         device.sync_all().wait()
     }
@@ -73,21 +86,6 @@ fn swap(device: &Device, moves: &[(&Set, Way)]) -> Result<(f64, u64)> {
     Ok((taken, most))
 }
 
-/// A kernel that adds a number to each word of a tensor of any dtype.
-fn adding(bench: &Bench) -> Result<Kernel> {
-    #[cfg(feature = "cpu")]
-    if bench.device.id().platform() == tensorferry::PlatformId::CPU {
-        return Ok(Kernel::new("add").with(tensorferry::cpu::Source::new(|call| {
-            let amount = call.scalar::<u32>(1)?;
-            for word in call.output_bytes(0)?.as_chunks_mut().0 {
-                *word = u32::from_le_bytes(*word).wrapping_add(amount).to_le_bytes();
-            }
-            Ok(())
-        })));
-    }
-    bench.kernel("add")
-}
-
 /// Swaps freshly written tensors out and in again. The row is the slower of the `ways`.
 fn round_trips(
     bench: &Bench,
@@ -96,7 +94,7 @@ fn round_trips(
     ways: &[Way],
     what: &str,
 ) -> Result<Row> {
-    let (device, add) = (bench.open(2 * bench.size)?, adding(bench)?);
+    let (device, add) = (bench.open(2 * bench.size)?, bench.adding()?);
     let (mut set, mut crossed) = (Set::load(&device, bytes, dtype, Bench::TENSORS)?, 0);
     let (raw, size) = (&bench.raw, bench.size);
     let [down, plain_down, link_down, up, plain_up, link_up] = sample_warm(bench.rounds, || {
@@ -106,14 +104,7 @@ fn round_trips(
         let up;
         (up, crossed) = swap(&device, &[(&set, Way::Up)])?;
         set.verify()?;
-        Ok([
-            down,
-            raw.plain(&[Way::Down], size)?,
-            link_down,
-            up,
-            raw.plain(&[Way::Up], size)?,
-            link_up,
-        ])
+        Ok([down, raw.plain(&[Way::Down])?, link_down, up, raw.plain(&[Way::Up])?, link_up])
     })?;
     let rate = |seconds: f64| size as f64 / seconds / 1e9;
     let work = format!(
@@ -148,7 +139,7 @@ pub fn swap_random(bench: &Bench) -> Result<Row> {
 }
 
 pub fn swap_duplex(bench: &Bench) -> Result<Row> {
-    let (device, add) = (bench.open(3 * bench.size)?, adding(bench)?);
+    let (device, add) = (bench.open(3 * bench.size)?, bench.adding()?);
     let load =
         || Set::load(&device, data::random_bits(bench.tensor_size()), DType::U32, Bench::TENSORS);
     let (mut leaving, mut arriving) = (load()?, load()?);
@@ -160,7 +151,7 @@ pub fn swap_duplex(bench: &Bench) -> Result<Row> {
         let (ours, _) = swap(&device, &[(&leaving, Way::Down), (&arriving, Way::Up)])?;
         arriving.verify()?;
         std::mem::swap(&mut leaving, &mut arriving);
-        Ok([ours, bench.raw.plain(&both, bench.size)?, link])
+        Ok([ours, bench.raw.plain(&both)?, link])
     })?;
     let work = format!("{} each way at once", ByteSize(bench.size));
     Ok(Row::of_rates(2 * bench.size, &ours, plain.median(), link.median(), work))

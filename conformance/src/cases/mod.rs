@@ -1,6 +1,7 @@
 //! The cases, by subject.
 
 mod across;
+mod batches;
 mod budgets;
 mod checksums;
 mod computations;
@@ -23,6 +24,7 @@ mod variables;
 
 pub(crate) const GROUPS: &[&[crate::Case]] = &[
     transfers::CASES,
+    batches::CASES,
     copies::CASES,
     checksums::CASES,
     memory::CASES,

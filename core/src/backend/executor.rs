@@ -71,6 +71,21 @@ impl MemoryInfo {
     }
 }
 
+/// One of the copies of a [`Stream::scatter`] or a [`Stream::gather`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Piece {
+    /// Its bytes on the host.
+    pub host: Span,
+    /// As many on the device.
+    pub device: Span,
+}
+
+impl Piece {
+    /// Both spans' offsets and sizes are multiples of this.
+    pub const ALIGNMENT: u64 = 16;
+}
+
 /// An open device.
 pub trait Executor: Any + MaybeSend + MaybeSync {
     /// What the device can do. The answer never changes.
@@ -133,6 +148,28 @@ pub unsafe trait Stream: MaybeSend + 'static {
     ///
     /// See the trait.
     unsafe fn copy_to_host(&mut self, src: &Span, dst: &Span) -> Result<()>;
+
+    /// Copies many pieces from the host, in any order. An error may leave some of them copied.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy_to_device`](Self::copy_to_device), for each piece.
+    unsafe fn scatter(&mut self, pieces: &[Piece]) -> Result<()> {
+        // SAFETY: the same contract.
+        pieces
+            .iter()
+            .try_for_each(|piece| unsafe { self.copy_to_device(&piece.host, &piece.device) })
+    }
+
+    /// Copies many pieces to the host, in any order.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy_to_host`](Self::copy_to_host), for each piece.
+    unsafe fn gather(&mut self, pieces: &[Piece]) -> Result<()> {
+        // SAFETY: the same contract.
+        pieces.iter().try_for_each(|piece| unsafe { self.copy_to_host(&piece.device, &piece.host) })
+    }
 
     /// Copies between two tensors, which may share a region. Offsets and lengths are any.
     ///
@@ -238,6 +275,12 @@ pub trait Event: Any + MaybeSend + MaybeSync {
     /// - Never block.
     /// - On a lost device, be ready with [`DeviceLost`](ErrorKind::DeviceLost).
     fn status(&self) -> Poll<Result<()>>;
+
+    /// Whether its success proves that of all earlier events of its stream, as it does where only the
+    /// loss of the device can fail one. Those are then not asked.
+    fn vouches_for_earlier(&self) -> bool {
+        false
+    }
 
     /// Sleeps until [`status`](Self::status) is ready. Never called on WebAssembly.
     fn block(&self);

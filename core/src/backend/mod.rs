@@ -15,7 +15,9 @@ mod signal;
 
 pub use adapter::{AllocatorAdapter, ApplicationAllocator};
 pub use allocator::{ALIGNMENT, AddressSpace, Allocator, MemoryKind};
-pub use executor::{COPY_ALIGNMENT, Capabilities, Event, Executor, MemoryInfo, Stream, Timestamp};
+pub use executor::{
+    COPY_ALIGNMENT, Capabilities, Event, Executor, MemoryInfo, Piece, Stream, Timestamp,
+};
 pub(crate) use host_memory::advise_huge_pages;
 pub use host_memory::{HostAllocator, host_memory};
 pub use platform::{DeviceId, DeviceInfo, DeviceKind, Platform, PlatformId};

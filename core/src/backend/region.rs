@@ -132,6 +132,16 @@ impl Span {
         self.clone().into_part(offset, size)
     }
 
+    /// Whether `next` starts where this ends, in the same region.
+    pub(crate) fn is_followed_by(&self, next: &Self) -> bool {
+        Arc::ptr_eq(&self.region.0, &next.region.0) && self.offset + self.size == next.offset
+    }
+
+    pub(crate) fn lengthen(&mut self, by: u64) {
+        assert!(by <= self.region.size() - self.offset - self.size, "a span exceeds its region");
+        self.size += by;
+    }
+
     pub(crate) fn into_part(self, offset: u64, size: u64) -> Self {
         assert!(offset <= self.size && size <= self.size - offset, "a part exceeds its span");
         Self { region: self.region, offset: self.offset + offset, size }

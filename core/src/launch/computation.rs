@@ -212,12 +212,6 @@ impl ComputationBuilder {
         StepBuilder(self)
     }
 
-    pub(super) fn set_last_grid(&mut self, grid: Result<[u32; 3]>) {
-        if let Some((grid, step)) = self.checked(grid).zip(self.graph.steps.last_mut()) {
-            step.grid = grid;
-        }
-    }
-
     fn parameter(&mut self, kind: Parameter) -> Handle {
         self.graph.parameters.push(kind);
         self.place(Origin::Parameter(self.graph.parameters.len() - 1))

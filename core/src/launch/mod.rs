@@ -6,6 +6,7 @@
 mod binding;
 mod computation;
 mod context;
+mod direct;
 mod kernel;
 mod plain;
 mod run;

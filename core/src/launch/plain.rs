@@ -1,13 +1,10 @@
 use std::future::IntoFuture;
 
-use super::{
-    Computation, ComputationBuilder, IntoGrid, Kernel, LaunchArgument, LaunchContext, Slot,
-    Variable, run,
-};
+use super::{Computation, IntoGrid, Kernel, LaunchArgument, LaunchContext, Variable, direct, run};
 use crate::device::{ComputeStream, Device};
 use crate::error::Result;
 use crate::order::Completion;
-use crate::shape::{DType, IntoShape, Scalar, Tree};
+use crate::shape::{DType, IntoShape, Layout, Scalar, Tree};
 use crate::tensor::{Tensor, TensorMut, Tuple};
 
 /// One launch of a kernel: give its arguments in the kernel's order, and await its `N` outputs.
@@ -20,30 +17,31 @@ pub struct Launch<'a, const N: usize> {
 }
 
 #[derive(Debug)]
-struct Draft<'a> {
-    device: Device,
-    builder: ComputationBuilder,
-    arguments: Vec<LaunchArgument<'a>>,
-    outputs: Vec<Slot>,
-    stream: Option<ComputeStream>,
+pub(super) struct Draft<'a> {
+    pub device: Device,
+    pub kernel: Kernel,
+    pub given: Vec<Given<'a>>,
+    pub grid: Result<[u32; 3]>,
+    pub stream: Option<ComputeStream>,
     strict: bool,
+}
+
+/// One of the kernel's arguments.
+#[derive(Debug)]
+pub(super) enum Given<'a> {
+    /// A variable here is only read.
+    Argument(LaunchArgument<'a>),
+    Output(Result<Layout>),
+    Updated(&'a Variable),
+    Assigned(&'a Variable, Result<Layout>),
 }
 
 impl Device {
     /// Prepares a launch of `kernel`, with one workgroup unless [`grid`](Launch::grid) says otherwise.
     pub fn launch<'a>(&self, kernel: &Kernel) -> Launch<'a, 0> {
-        let mut builder = Computation::builder();
-        builder.step(kernel, 1);
-        let (arguments, outputs) = (Vec::new(), Vec::new());
+        let (device, kernel, given) = (self.clone(), kernel.clone(), Vec::with_capacity(8));
         Launch {
-            draft: Draft {
-                device: self.clone(),
-                builder,
-                arguments,
-                outputs,
-                stream: None,
-                strict: false,
-            },
+            draft: Draft { device, kernel, given, grid: Ok([1; 3]), stream: None, strict: false },
         }
     }
 }
@@ -51,53 +49,47 @@ impl Device {
 impl<'a, const N: usize> Launch<'a, N> {
     /// A tensor that the kernel reads.
     pub fn input(self, tensor: &'a Tensor) -> Self {
-        self.reading(LaunchArgument::Input(tensor), ComputationBuilder::input)
+        self.with(Given::Argument(LaunchArgument::Input(tensor)))
     }
 
     /// A tuple that the kernel reads, as one argument.
     pub fn tuple(self, tuple: &'a Tuple) -> Self {
-        self.reading(LaunchArgument::Tuple(tuple), ComputationBuilder::tuple)
+        self.with(Given::Argument(LaunchArgument::Tuple(tuple)))
     }
 
     /// A variable's value, which the kernel reads.
     pub fn read(self, variable: &'a Variable) -> Self {
-        self.reading(LaunchArgument::Variable(variable), value_of_variable)
+        self.with(Given::Argument(LaunchArgument::Variable(variable)))
     }
 
     /// A tensor that the kernel reads and writes, as [`LaunchContext::donate`] describes.
     pub fn donate(self, tensor: &'a mut Tensor) -> Self {
-        self.updating(LaunchArgument::Donated(tensor), ComputationBuilder::donated)
+        self.with(Given::Argument(LaunchArgument::Donated(tensor)))
     }
 
     /// A writable tensor, which the kernel reads and writes in place.
     pub fn write(self, tensor: &'a mut TensorMut) -> Self {
-        self.updating(LaunchArgument::Mutable(tensor), ComputationBuilder::donated)
+        self.with(Given::Argument(LaunchArgument::Mutable(tensor)))
     }
 
     /// A variable's value, which the kernel reads and writes: in place, unless a snapshot shares it.
     pub fn update(self, variable: &'a Variable) -> Self {
-        self.updating(LaunchArgument::Variable(variable), value_of_variable)
+        self.with(Given::Updated(variable))
     }
 
     /// A new tensor that the kernel writes, and that becomes the variable's value.
-    pub fn assign(mut self, variable: &'a Variable, shape: impl IntoShape) -> Self {
-        let builder = &mut self.draft.builder;
-        let (slot, value) =
-            (builder.variable(), builder.last_step().output(variable.dtype(), shape));
-        builder.assign(slot, value);
-        self.draft.arguments.push(LaunchArgument::Variable(variable));
-        self
+    pub fn assign(self, variable: &'a Variable, shape: impl IntoShape) -> Self {
+        self.with(Given::Assigned(variable, Layout::new(variable.dtype(), shape)))
     }
 
     /// A number.
-    pub fn scalar(mut self, value: impl Into<Scalar>) -> Self {
-        self.draft.builder.last_step().scalar(value);
-        self
+    pub fn scalar(self, value: impl Into<Scalar>) -> Self {
+        self.with(Given::Argument(LaunchArgument::Scalar(value.into())))
     }
 
     /// How many workgroups run. With none, the kernel does not run.
     pub fn grid(mut self, workgroups: impl IntoGrid) -> Self {
-        self.draft.builder.set_last_grid(workgroups.into_grid());
+        self.draft.grid = workgroups.into_grid();
         self
     }
 
@@ -119,32 +111,63 @@ impl<'a, const N: usize> Launch<'a, N> {
         self.into_future().wait()
     }
 
-    fn reading(
-        mut self,
-        argument: LaunchArgument<'a>,
-        declare: fn(&mut ComputationBuilder) -> Slot,
-    ) -> Self {
-        let slot = declare(&mut self.draft.builder);
-        self.draft.builder.last_step().input(slot);
-        self.draft.arguments.push(argument);
-        self
-    }
-
-    fn updating(
-        mut self,
-        argument: LaunchArgument<'a>,
-        declare: fn(&mut ComputationBuilder) -> Slot,
-    ) -> Self {
-        let slot = declare(&mut self.draft.builder);
-        self.draft.builder.last_step().update(slot);
-        self.draft.arguments.push(argument);
+    fn with(mut self, given: Given<'a>) -> Self {
+        self.draft.given.push(given);
         self
     }
 }
 
-fn value_of_variable(builder: &mut ComputationBuilder) -> Slot {
-    let variable = builder.variable();
-    builder.value_of(variable)
+impl<'a> Draft<'a> {
+    /// The same launch, as a run of a computation.
+    fn into_run(self) -> Result<LaunchContext<'a>> {
+        let Self { device, kernel, given, grid, stream, strict } = self;
+        let (mut builder, mut arguments, mut outputs) =
+            (Computation::builder(), Vec::new(), Vec::new());
+        builder.step(&kernel, grid?);
+        for given in given {
+            let (argument, is_updated) = match given {
+                Given::Argument(LaunchArgument::Scalar(value)) => {
+                    builder.last_step().scalar(value);
+                    continue;
+                }
+                Given::Output(layout) => {
+                    let Layout { dtype, shape } = layout?;
+                    outputs.push(builder.last_step().output(dtype, shape));
+                    continue;
+                }
+                Given::Assigned(variable, layout) => {
+                    let (slot, Layout { dtype, shape }) = (builder.variable(), layout?);
+                    let value = builder.last_step().output(dtype, shape);
+                    builder.assign(slot, value);
+                    arguments.push(LaunchArgument::Variable(variable));
+                    continue;
+                }
+                Given::Argument(argument) => {
+                    let is_updated =
+                        matches!(argument, LaunchArgument::Donated(_) | LaunchArgument::Mutable(_));
+                    (argument, is_updated)
+                }
+                Given::Updated(variable) => (LaunchArgument::Variable(variable), true),
+            };
+            let slot = match argument {
+                LaunchArgument::Tuple(_) => builder.tuple(),
+                LaunchArgument::Variable(_) => {
+                    let variable = builder.variable();
+                    builder.value_of(variable)
+                }
+                _ if is_updated => builder.donated(),
+                _ => builder.input(),
+            };
+            if is_updated {
+                builder.last_step().update(slot);
+            } else {
+                builder.last_step().input(slot);
+            }
+            arguments.push(argument);
+        }
+        let computation = builder.build(Tree::tuple(outputs))?;
+        Ok(LaunchContext { device, computation, arguments, stream, strict })
+    }
 }
 
 macro_rules! outputs {
@@ -153,8 +176,7 @@ macro_rules! outputs {
             /// A new tensor that the kernel writes. Bytes that it leaves out are unspecified.
             /// For more than eight outputs, build a [`Computation`].
             pub fn output(mut self, dtype: DType, shape: impl IntoShape) -> Launch<'a, { $count + 1 }> {
-                let slot = self.draft.builder.last_step().output(dtype, shape);
-                self.draft.outputs.push(slot);
+                self.draft.given.push(Given::Output(Layout::new(dtype, shape)));
                 Launch { draft: self.draft }
             }
         }
@@ -168,11 +190,12 @@ impl<'a, const N: usize> IntoFuture for Launch<'a, N> {
     type IntoFuture = Completion<'a, [Tensor; N]>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let Draft { device, builder, arguments, outputs, stream, strict } = self.draft;
-        device.clone().lazily(async move {
-            let computation = builder.build(Tree::tuple(outputs))?;
-            let results =
-                run::run(LaunchContext { device, computation, arguments, stream, strict }).await?;
+        let draft = self.draft;
+        Completion::on(&draft.device.swap().tasks.clone(), async move {
+            if direct::is_possible(&draft) {
+                return direct::run(&draft).await;
+            }
+            let results = Box::pin(run::run(draft.into_run()?)).await?;
             let mut outputs = results.leaves();
             Ok(std::array::from_fn(|_| {
                 outputs.next().expect("there is a leaf for each output").clone()

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::Computation;
 use super::computation::{Operand, Step};
+use super::{Computation, Kernel};
 use crate::backend::{Argument, COPY_ALIGNMENT, Program, Span, TensorArgument, TupleArgument};
 use crate::device::{ComputeStream, Device};
 use crate::error::Result;
-use crate::order::Operation;
+use crate::order::{Operation, StreamId};
 use crate::shape::{Scalar, Tree};
 use crate::swap::{Access, Pins, Storage};
 use crate::tensor::{Lease, Tensor, Tuple};
@@ -71,7 +71,7 @@ impl Steps {
     pub fn check(&self) -> Result<()> {
         for (index, program) in self.programs.iter().enumerate() {
             let step = self.step(index);
-            let checked = program.check(step.grid, &self.arguments(index, &|_| None));
+            let checked = program.check(step.grid, &self.arguments(index, None));
             checked.map_err(|error| step.kernel.blame(error))?;
         }
         Ok(())
@@ -98,22 +98,14 @@ impl Steps {
         pins.map_err(|error| self.step(index).kernel.blame(error))
     }
 
-    pub fn submit(&self, index: usize, mut pins: Pins) -> Result<()> {
-        let (step, program) = (self.step(index), &self.programs[index]);
-        if step.grid.contains(&0) {
-            return Ok(());
-        }
-        let arguments = self.arguments(index, &|storage| pins.block(storage).cloned());
-        let is_traced = self.device().swap().link.streams.recorder.is_on();
-        let label =
-            Label::kernel(if is_traced { step.kernel.name().to_owned() } else { String::new() });
-        let operation = Operation::new(label).keeping(&Arc::new(program.clone()));
+    pub fn submit(&self, index: usize, pins: Pins) -> Result<()> {
+        let (step, program, arguments) =
+            (self.step(index), &self.programs[index], self.arguments(index, Some(&pins)));
         // SAFETY: the program is this device's and has checked the arguments. They are pinned, and
         // those that it writes have no other user.
-        let work = pins.submit(self.stream.id(), operation, |stream| unsafe {
-            stream.launch(program, step.grid, &arguments)
-        });
-        work.check().map_err(|error| step.kernel.blame(error))
+        unsafe {
+            queue_kernel(pins, self.stream.id(), &step.kernel, program, step.grid, &arguments)
+        }
     }
 
     /// Queues steps one by one, and frees each intermediate tensor after its last use.
@@ -156,16 +148,9 @@ impl Steps {
         needs
     }
 
-    fn arguments(
-        &self,
-        index: usize,
-        block: &dyn Fn(&Storage) -> Option<Span>,
-    ) -> SmallVec<[Argument; 6]> {
+    fn arguments(&self, index: usize, pins: Option<&Pins>) -> SmallVec<[Argument; 6]> {
         let describe = |tensor: &Tensor, writable| {
-            let (dtype, shape, size) = (tensor.dtype(), tensor.shape().clone(), tensor.size());
-            let span = block(&tensor.0.storage)
-                .map(|block| block.into_part(0, size.next_multiple_of(COPY_ALIGNMENT)));
-            TensorArgument { dtype, shape, size, writable, span }
+            describe(tensor, writable, pins.and_then(|pins| pins.block(&tensor.0.storage)))
         };
         let marshal = |&operand: &Operand| {
             let (place, writable) = match operand {
@@ -185,4 +170,37 @@ impl Steps {
         };
         self.step(index).operands.iter().map(marshal).collect()
     }
+}
+
+pub(super) fn describe(tensor: &Tensor, writable: bool, block: Option<&Span>) -> TensorArgument {
+    let (dtype, shape, size) = (tensor.dtype(), tensor.shape().clone(), tensor.0.storage.size);
+    TensorArgument { dtype, shape, size, writable, span: place(block, size) }
+}
+
+/// A tensor's bytes in its block, with their padding.
+pub(super) fn place(block: Option<&Span>, size: u64) -> Option<Span> {
+    block.map(|block| block.part(0, size.next_multiple_of(COPY_ALIGNMENT)))
+}
+
+/// # Safety
+///
+/// As for `Stream::launch`, with the memory that `pins` holds, except that the grid may be empty.
+pub(super) unsafe fn queue_kernel(
+    mut pins: Pins,
+    stream: StreamId,
+    kernel: &Kernel,
+    program: &Arc<dyn Program>,
+    grid: [u32; 3],
+    arguments: &[Argument],
+) -> Result<()> {
+    if grid.contains(&0) {
+        return Ok(());
+    }
+    let label =
+        Label::kernel(if pins.is_traced() { kernel.name().to_owned() } else { String::new() });
+    let operation = Operation::new(label).keeping(&Arc::new(program.clone()));
+    // SAFETY: the caller's promise.
+    let work =
+        pins.submit(stream, operation, |stream| unsafe { stream.launch(program, grid, arguments) });
+    work.check().map_err(|error| kernel.blame(error))
 }

@@ -10,15 +10,24 @@ use crate::portable::{BoxFuture, MaybeSend};
 /// An operation that may have to wait. Await it on any executor, block on it with
 /// [`wait`](Self::wait), or hand it a callback with [`on_done`](Self::on_done).
 ///
-/// Swaps, hints, changes of budget and copies between devices start at once, and finish even if their
+/// An `alloc` that finds room is done at once. Swaps, hints, changes of budget and copies between devices start at once, and finish even if their
 /// completion is dropped. Everything else starts when it is first polled, and stops when it is
 /// dropped. Dropping or forgetting a completion is
 /// always sound: memory that it borrows for `'a` is only touched during a poll.
 #[must_use = "await it, or call `wait` or `on_done`"]
 pub struct Completion<'a, T> {
-    future: Option<BoxFuture<'a, Result<T>>>,
+    state: State<'a, T>,
     tasks: Tasks,
 }
+
+enum State<'a, T> {
+    Running(BoxFuture<'a, Result<T>>),
+    Ready(T),
+    Ended,
+}
+
+// The result is never pinned.
+impl<T> Unpin for Completion<'_, T> {}
 
 impl<'a, T> Completion<'a, T> {
     /// Wraps a future, so that an operation built from others has `wait` and `on_done` too.
@@ -31,13 +40,17 @@ impl<'a, T> Completion<'a, T> {
         tasks: &Tasks,
         future: impl Future<Output = Result<T>> + MaybeSend + 'a,
     ) -> Self {
-        Self { future: Some(Box::pin(future)), tasks: tasks.clone() }
+        Self { state: State::Running(Box::pin(future)), tasks: tasks.clone() }
+    }
+
+    pub(crate) fn ready(tasks: &Tasks, result: T) -> Self {
+        Self { state: State::Ready(result), tasks: tasks.clone() }
     }
 
     /// Changes the result, if there is one.
     pub fn map<U>(self, change: impl FnOnce(T) -> U + MaybeSend + 'a) -> Completion<'a, U>
     where
-        T: 'a,
+        T: MaybeSend + 'a,
     {
         Completion::on(&self.tasks.clone(), async move { self.await.map(change) })
     }
@@ -62,7 +75,10 @@ impl<'a, T> Completion<'a, T> {
     /// Blocks this thread until the result is there. A browser cannot block, so it lacks this.
     #[cfg(not(target_family = "wasm"))]
     pub fn wait(self) -> Result<T> {
-        pollster::block_on(self)
+        match self.state {
+            State::Ready(result) => Ok(result),
+            _ => pollster::block_on(self),
+        }
     }
 }
 
@@ -80,12 +96,15 @@ impl<T> Future for Completion<'_, T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
-        let Some(future) = &mut self.future else {
-            return Poll::Ready(Err(Error::invalid("this completion has ended already")));
-        };
-        let result = ready!(future.as_mut().poll(cx));
-        self.future = None;
-        Poll::Ready(result)
+        if let State::Running(future) = &mut self.state {
+            let result = ready!(future.as_mut().poll(cx));
+            self.state = State::Ended;
+            return Poll::Ready(result);
+        }
+        Poll::Ready(match std::mem::replace(&mut self.state, State::Ended) {
+            State::Ready(result) => Ok(result),
+            _ => Err(Error::invalid("this completion has ended already")),
+        })
     }
 }
 

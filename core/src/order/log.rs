@@ -1,8 +1,8 @@
 //! The operations that are queued and not yet known to be done.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
 use smallvec::SmallVec;
@@ -55,7 +55,7 @@ pub(super) struct Log {
     pub timelines: Vec<Timeline>,
     /// What retired operations kept alive. Dropping it can run any code, so not under a lock.
     pub spent: Vec<Arc<dyn Opaque>>,
-    pub lost: Option<Error>,
+    pub lost: Arc<OnceLock<Error>>,
     pub recorder: Arc<Recorder>,
 }
 
@@ -69,7 +69,7 @@ impl Log {
 
     pub fn fail(&mut self, work: &Work, error: Error) {
         if error.kind() == ErrorKind::DeviceLost {
-            self.lost.get_or_insert_with(|| error.clone());
+            self.lost.get_or_init(|| error.clone());
         }
         work.fail(error);
     }
@@ -77,9 +77,15 @@ impl Log {
     /// Retires the finished operations of a stream, up to a fence, and settles how each went.
     pub fn retire(&mut self, up_to: Fence, progress: &Progress) {
         let StreamId(stream) = up_to.stream;
+        let sound_until = self.known_sound_until(up_to);
         while !progress.reached(up_to) {
             let Some(front) = self.timelines[stream].queued.front() else { return };
-            let Poll::Ready(outcome) = front.event.status() else { return };
+            let status = if front.work.fence().tick <= sound_until {
+                Poll::Ready(Ok(()))
+            } else {
+                front.event.status()
+            };
+            let Poll::Ready(outcome) = status else { return };
             // A failed input fails its reader, so the inputs' verdicts come first.
             while let Some(input) = self.unsettled_input(stream, progress) {
                 self.retire(input, progress);
@@ -100,6 +106,23 @@ impl Log {
             self.spent.extend(done.keep);
             progress.0[stream].store(done.work.fence().tick, Ordering::Release);
         }
+    }
+
+    /// The tick up to which one late event shows that all went well, which spares asking the others.
+    fn known_sound_until(&self, up_to: Fence) -> u64 {
+        let queued = &self.timelines[up_to.stream.0].queued;
+        let Some(front) = queued.front().filter(|front| front.event.vouches_for_earlier()) else {
+            return 0;
+        };
+        let count = up_to.tick.saturating_sub(front.work.fence().tick).min(queued.len() as u64 - 1)
+            as usize;
+        // The device is mostly either just behind, or far behind.
+        let probes =
+            [count, count.saturating_sub(4), count / 2].into_iter().filter(|&index| index > 1);
+        let sound = probes.map(|index| &queued[index]).find(|late| {
+            late.event.vouches_for_earlier() && matches!(late.event.status(), Poll::Ready(Ok(())))
+        });
+        sound.map_or(0, |late| late.work.fence().tick)
     }
 
     fn unsettled_input(&self, stream: usize, progress: &Progress) -> Option<Fence> {

@@ -91,6 +91,7 @@ pub(crate) struct Streams {
     /// For kernels that size tensors up for packing, so that they overlap with copies.
     pub measure: StreamId,
     pub recorder: Arc<Recorder>,
+    lost: Arc<OnceLock<Error>>,
     pub(super) timelines: Arc<Timelines>,
     lanes: [OnceLock<Box<Lane>>; MAX_STREAMS],
 }
@@ -100,6 +101,7 @@ impl Streams {
         let log = Log::default();
         let mut streams = Self {
             recorder: log.recorder.clone(),
+            lost: log.lost.clone(),
             compute: StreamId(0),
             upload: StreamId(0),
             download: StreamId(0),
@@ -155,16 +157,18 @@ impl Streams {
     ) -> Work {
         operation.inputs.iter().for_each(|input| operation.after.add(input.fence()));
         operation.after.retain(|fence| fence.stream != id && !self.reached(fence));
-        let log = self.timelines.log.lock();
-        let refusal = log.lost.clone().map_or(Ok(()), Err);
-        if let Err(error) = refusal.and_then(|()| operation.inputs.iter().try_for_each(Work::check))
+        if let Err(error) =
+            self.check_alive().and_then(|()| operation.inputs.iter().try_for_each(Work::check))
         {
             let work = Work::new(Fence { stream: id, tick: 0 }, true);
             work.fail(error);
             return work;
         }
-        let waits: SmallVec<[_; 2]> = operation.after.iter().filter_map(|f| log.event(f)).collect();
-        drop(log);
+        let waits: SmallVec<[_; 2]> = operation
+            .after
+            .iter()
+            .filter_map(|fence| self.timelines.log.lock().event(fence))
+            .collect();
 
         let mut stream = self.lane(id).stream.lock();
         let queued = waits.iter().try_for_each(|event| stream.wait(event));
@@ -272,7 +276,7 @@ impl Streams {
     }
 
     pub fn check_alive(&self) -> Result<()> {
-        self.timelines.log.lock().lost.clone().map_or(Ok(()), Err)
+        self.lost.get().cloned().map_or(Ok(()), Err)
     }
 
     /// Blocks until the device touches no memory any more. A browser cannot block, and need not:

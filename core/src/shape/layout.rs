@@ -5,7 +5,7 @@ use super::{DType, Element, IntoShape, Shape};
 use crate::error::{Error, ErrorKind, Result};
 
 /// A dtype with a shape, and every check of an access against them.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Layout {
     pub dtype: DType,
     pub shape: Shape,

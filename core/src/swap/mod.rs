@@ -5,6 +5,7 @@
 //! request's way ends without the user, except the user's own leases.
 
 mod across;
+mod batches;
 mod budgets;
 mod checksum;
 mod copy;
@@ -36,6 +37,7 @@ use std::task::{Poll, Waker};
 use parking_lot::{Mutex, MutexGuard};
 use web_time::Instant;
 
+pub(crate) use batches::{Batched, Incoming};
 use budgets::HostLimit;
 pub use packing::Pack;
 pub(crate) use pins::{Access, Held, Pins};

@@ -214,6 +214,10 @@ impl Pins {
         work
     }
 
+    pub fn is_traced(&self) -> bool {
+        self.swap.link.streams.recorder.is_on()
+    }
+
     /// Keeps one of the tensors in place for as long as the user likes.
     pub fn hold(&self, storage: &Storage) -> Held {
         Held::new(&self.swap, storage.key.id)

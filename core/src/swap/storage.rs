@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::entry::{Backup, Entry, Keep, Motion};
+use super::entry::{Backup, Entry, Keep, Memory, Motion, Resident};
 use super::placement::Obstacle;
 use super::saving::Purpose;
 use super::table::Key;
 use super::{Access, Swap};
 use crate::error::Result;
-use crate::memory::HostBlock;
+use crate::memory::{Allocation, HostBlock};
 use crate::shape::Layout;
 use crate::transfer::{DownloadProgress, Target};
 
@@ -25,6 +25,27 @@ impl Storage {
     pub fn blank(swap: &Arc<Swap>, layout: &Layout) -> Self {
         let entry = Entry::blank(layout.clone());
         Self { swap: swap.clone(), size: entry.size, key: swap.lock().insert(entry) }
+    }
+
+    /// Blank storage on the device, if that has room now.
+    pub fn with_free_block(swap: &Arc<Swap>, layout: &Layout) -> Option<Self> {
+        let (size, streams) = (layout.size(), &swap.link.streams);
+        let mut table = swap.lock();
+        if size == 0
+            || size > table.pool.largest_block()
+            || table.is_draining
+            || streams.check_alive().is_err()
+        {
+            return None;
+        }
+        let rounded = table.pool.rounded(size);
+        let Allocation::Made(block, uses) = table.pool.allocate(rounded, streams.compute, streams)
+        else {
+            return None;
+        };
+        let resident = Some(Resident { memory: Memory::Pooled(block), uses, written: None });
+        let key = table.insert_resident(Entry { resident, ..Entry::blank(layout.clone()) }, false);
+        Some(Self { swap: swap.clone(), size, key })
     }
 
     /// Storage that shares a host tensor's memory.

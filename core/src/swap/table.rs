@@ -128,6 +128,18 @@ impl Table {
         self.key(id)
     }
 
+    /// Adds an entry that has a block of the pool already.
+    pub fn insert_resident(&mut self, entry: Entry, is_loaded: bool) -> Key {
+        let key = self.insert(entry);
+        if is_loaded {
+            self.history.observe_load(key.id);
+        }
+        self.history.observe_placement(key.id, self[key.id].block_size());
+        self.tally(key.id, |total, share| *total += share);
+        self.rerank(key.id, [None; 2], self.ranks(key.id));
+        key
+    }
+
     pub fn key(&self, id: EntryId) -> Key {
         Key { id, serial: self[id].serial }
     }

@@ -67,9 +67,16 @@ impl Device {
 
     /// Takes device memory for a tensor to write. Until then it reads as zeros.
     pub fn alloc(&self, dtype: DType, shape: impl IntoShape) -> Completion<'static, TensorMut> {
-        self.lazily(self.place(Layout::new(dtype, shape), Access::Overwrite, |value| {
-            TensorMut(Tensor::new(value))
-        }))
+        let (layout, wrap) = (Layout::new(dtype, shape), |value| TensorMut(Tensor::new(value)));
+        let storage =
+            layout.as_ref().ok().and_then(|layout| Storage::with_free_block(self.swap(), layout));
+        match (storage, layout) {
+            (Some(storage), Ok(layout)) => Completion::ready(
+                &self.swap().tasks,
+                wrap(Value::pooled(storage, layout, self.clone())),
+            ),
+            (_, layout) => self.lazily(self.place(layout, Access::Overwrite, wrap)),
+        }
     }
 
     /// Makes a tensor whose bytes are all zero, on the device.

@@ -26,6 +26,7 @@ mod foreign;
 mod hints;
 mod host;
 mod lease;
+mod many;
 mod mutable;
 mod shared;
 mod trees;

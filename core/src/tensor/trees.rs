@@ -11,8 +11,8 @@ use crate::shape::{DType, Element, IntoShape, Layout, Tree, dtype_of};
 /// Borrowed host data with a dtype and a shape: a leaf of a tree to upload.
 #[derive(Clone)]
 pub struct HostSlice<'a> {
-    layout: Layout,
-    bytes: &'a [u8],
+    pub(super) layout: Layout,
+    pub(super) bytes: &'a [u8],
 }
 
 impl<'a> HostSlice<'a> {
@@ -42,28 +42,18 @@ impl fmt::Debug for HostSlice<'_> {
 }
 
 impl Device {
-    /// Uploads every leaf, as [`upload`](Self::upload) does, into a tree of the same form.
+    /// Uploads the leaves, as [`upload_many`](Self::upload_many) does, into a tree of the same form.
     pub fn upload_tree<'a>(&self, tree: &'a Tree<HostSlice<'_>>) -> Completion<'a, Tree<Tensor>> {
-        let device = self.clone();
-        self.lazily(map_leaves(tree, move |leaf| {
-            device.upload_bytes(leaf.bytes, leaf.dtype(), leaf.shape())
-        }))
+        self.lazily(with_leaves(tree, self.upload_many(tree.leaves())))
     }
 
-    /// Downloads every leaf, as [`Tensor::to_host`] does, into a tree of the same form.
+    /// Downloads the leaves, as [`download_many`](Self::download_many) does, into a tree of the same form.
     pub fn download_tree<'a>(&self, tree: &'a Tree<Tensor>) -> Completion<'a, Tree<HostTensor>> {
-        self.lazily(map_leaves(tree, |leaf| leaf.to_host()))
+        self.lazily(with_leaves(tree, self.download_many(tree.leaves())))
     }
 }
 
-async fn map_leaves<'a, T, U>(
-    tree: &'a Tree<T>,
-    transfer: impl Fn(&'a T) -> Completion<'a, U>,
-) -> Result<Tree<U>> {
+async fn with_leaves<T, U>(tree: &Tree<T>, leaves: Completion<'_, Vec<U>>) -> Result<Tree<U>> {
     tree.check_depth()?;
-    let mut moved = Vec::new();
-    for leaf in tree.leaves().collect::<Vec<_>>() {
-        moved.push(transfer(leaf).await?);
-    }
-    Ok(tree.with_leaves(moved))
+    Ok(tree.with_leaves(leaves.await?))
 }

@@ -13,11 +13,15 @@ use super::{Input, Link, Stall, Target};
 use crate::backend::{COPY_ALIGNMENT, Span};
 use crate::error::{Direction, Error, Result};
 use crate::memory::HostBlock;
-use crate::order::{Fences, HotLock, Operation, Work};
+use crate::order::{Fence, Fences, HotLock, Operation, StreamId, Work};
 use crate::trace::Label;
+use crate::units::KIB;
 
 /// DMAs queued beyond the ones that threads are emptying, which keeps the link busy.
 const CHUNKS_AHEAD: usize = 4;
+
+/// A download up to this size follows a pending upload of its bytes on that stream, without a wait.
+const FOLLOWS_UPLOAD: u64 = 64 * KIB;
 
 /// What a download has done so far. Positions count from the start of its target.
 #[derive(Default)]
@@ -54,6 +58,7 @@ enum Held<'a> {
 /// A copy to the host, as a [`TransferManager`](super::TransferManager) gets it.
 pub struct Download<'a, 'link> {
     link: &'link Link,
+    stream: StreamId,
     block: &'a Span,
     offset: u64,
     written: Option<&'a Work>,
@@ -73,9 +78,13 @@ impl Link {
         target: Target<'_>,
         progress: &mut DownloadProgress<'link>,
     ) -> Result<()> {
+        let is_uploading =
+            |fence: Fence| fence.stream == self.streams.upload && !self.streams.reached(fence);
+        let follows =
+            target.len() <= FOLLOWS_UPLOAD && written.map(Work::fence).is_some_and(is_uploading);
+        let stream = if follows { self.streams.upload } else { self.streams.download };
         // The host does the waiting. On the download stream, it would hold up every other download.
-        let elsewhere =
-            written.map(Work::fence).filter(|fence| fence.stream != self.streams.download);
+        let elsewhere = written.map(Work::fence).filter(|fence| fence.stream != stream);
         progress.stall = elsewhere.filter(|&fence| !self.streams.query(fence)).map(Stall::Fence);
         if progress.stall.is_some() {
             return Ok(());
@@ -84,6 +93,7 @@ impl Link {
         let before = progress.requested;
         let outcome = self.manager.download(Download {
             link: self,
+            stream,
             block,
             offset,
             written,
@@ -104,11 +114,18 @@ impl Link {
     ) -> Work {
         let size = host.size.next_multiple_of(COPY_ALIGNMENT);
         self.bytes_to_host.fetch_add(host.size, Ordering::Relaxed);
-        self.queue_download(&block.part(0, size), &host.span().part(0, size), written, Some(host))
+        self.queue_download(
+            self.streams.download,
+            &block.part(0, size),
+            &host.span().part(0, size),
+            written,
+            Some(host),
+        )
     }
 
     fn queue_download(
         &self,
+        stream: StreamId,
         src: &Span,
         dst: &Span,
         written: Option<Work>,
@@ -119,8 +136,7 @@ impl Link {
         operation.keep = keep.map(|block| block.clone() as _);
         // SAFETY: a slot's fence or `keep` holds `dst` until the copy is done. The caller holds
         // `src` still and records this read, which comes after the write that it depends on.
-        self.streams
-            .submit(self.streams.download, operation, |s| unsafe { s.copy_to_host(src, dst) })
+        self.streams.submit(stream, operation, |s| unsafe { s.copy_to_host(src, dst) })
     }
 }
 
@@ -137,7 +153,7 @@ impl<'link> Download<'_, 'link> {
     }
 
     fn batch_through_staging(self) -> Result<()> {
-        let Self { link, block, offset, written, target, progress, .. } = self;
+        let Self { link, stream, block, offset, written, target, progress, .. } = self;
         // Chunks are cut in the block's own positions, so that their edges are aligned.
         let resume = offset + progress.requested;
         let end = offset + target.len();
@@ -153,7 +169,7 @@ impl<'link> Download<'_, 'link> {
             let size = (range.end - range.start).next_multiple_of(COPY_ALIGNMENT);
             let (src, dst) = (block.part(range.start, size), slot.span.part(0, size));
             let mut shared = shared.lock();
-            let work = link.queue_download(&src, &dst, written.cloned(), None);
+            let work = link.queue_download(stream, &src, &dst, written.cloned(), None);
             slot.used_until = Some(work.fence());
             shared.1.add(work.fence());
             let start = range.start.max(offset);
@@ -165,7 +181,7 @@ impl<'link> Download<'_, 'link> {
             loop {
                 let mut stall = None;
                 while stall.is_none() && shared.lock().0.len() < CHUNKS_AHEAD {
-                    match batch.slot(batch.next_size(), link.streams.download)? {
+                    match batch.slot(batch.next_size(), stream)? {
                         Some(Ok((slot, range))) => request(slot, range),
                         Some(Err(cause)) => stall = Some(cause),
                         None => break,

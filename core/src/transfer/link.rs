@@ -1,5 +1,6 @@
 //! One device's means of moving bytes.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -10,7 +11,7 @@ use super::{Input, Stall, Target, TransferManager};
 use crate::error::{Error, Result};
 use crate::memory::{HostPool, Pinning};
 use crate::order::Streams;
-use crate::portable::HAS_THREADS;
+use crate::portable::{HAS_THREADS, MaybeSync};
 use crate::units::{ByteSize, MIB};
 
 /// Large enough that a DMA's fixed cost is a few percent of it.
@@ -80,6 +81,11 @@ impl Link {
         })
     }
 
+    /// The most that one DMA takes from staging.
+    pub fn slot_size(&self) -> u64 {
+        self.staging.slot_size
+    }
+
     pub fn staging_reserved(&self) -> u64 {
         self.staging.reserved()
     }
@@ -101,21 +107,26 @@ impl Link {
 
     /// Copies one batch between host memories, from `*done` on.
     pub fn copy_on_host(&self, input: Input<'_>, target: Target<'_>, done: &mut u64) -> Result<()> {
-        let (batch, start) = (Batch::new(self, *done..target.len()), *done);
+        // SAFETY: no two claims overlap.
+        self.on_host(target.len(), done, |range| unsafe { target.fill(range, input) })
+    }
+
+    /// Has several threads `copy` one batch of `len` bytes, from `*done` on, each its own ranges.
+    pub(super) fn on_host(
+        &self,
+        len: u64,
+        done: &mut u64,
+        copy: impl Fn(Range<u64>) -> Result<()> + MaybeSync,
+    ) -> Result<()> {
+        let (batch, start) = (Batch::new(self, *done..len), *done);
         self.streams.recorder.on_host("copy on the host", || {
-            batch.run(|| {
-                while let Some(range) = batch.claim(batch.next_size()) {
-                    // SAFETY: no two claims overlap.
-                    unsafe { target.fill(range, input) }?;
-                }
-                Ok(())
-            });
+            batch.run(|| std::iter::from_fn(|| batch.claim(batch.next_size())).try_for_each(&copy));
             *done = batch.position();
             batch.end().map(|_| *done - start)
         })
     }
 
-    /// The same, for all of `target`.
+    /// As `copy_on_host`, for all of `target`.
     pub async fn copy_all_on_host(
         &self,
         input: Input<'_>,

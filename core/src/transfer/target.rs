@@ -16,6 +16,7 @@ pub(crate) struct Target<'a> {
     start: *mut u8,
     len: usize,
     initialised: bool,
+    is_larger_than_cache: bool,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -26,12 +27,26 @@ unsafe impl Sync for Target<'_> {}
 
 impl<'a> Target<'a> {
     pub fn new(bytes: &'a mut [u8]) -> Self {
-        Self { start: bytes.as_mut_ptr(), len: bytes.len(), initialised: true, borrow: PhantomData }
+        let len = bytes.len() as u64;
+        Self::part_of(bytes, len)
+    }
+
+    /// One of the destinations of a copy of `total` bytes.
+    pub(super) fn part_of(bytes: &'a mut [u8], total: u64) -> Self {
+        let (start, len, is_larger_than_cache) =
+            (bytes.as_mut_ptr(), bytes.len(), total >= LARGER_THAN_CACHE);
+        Self { start, len, initialised: true, is_larger_than_cache, borrow: PhantomData }
     }
 
     pub fn uninit<T: bytemuck::Pod>(items: &'a mut [MaybeUninit<T>]) -> Self {
         let len = size_of_val(items);
-        Self { start: items.as_mut_ptr().cast(), len, initialised: false, borrow: PhantomData }
+        Self {
+            start: items.as_mut_ptr().cast(),
+            len,
+            initialised: false,
+            is_larger_than_cache: len as u64 >= LARGER_THAN_CACHE,
+            borrow: PhantomData,
+        }
     }
 
     pub fn len(&self) -> u64 {
@@ -46,7 +61,7 @@ impl<'a> Target<'a> {
         // SAFETY: in bounds, and the exclusive borrow rules out overlap with `bytes`.
         unsafe {
             let dst = self.start.add(offset as usize);
-            match self.len() >= LARGER_THAN_CACHE {
+            match self.is_larger_than_cache {
                 true => streaming_copy(bytes, dst),
                 false => dst.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()),
             }

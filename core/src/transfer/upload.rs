@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use super::batch::Batch;
 use super::filling::{Chunk, Filling};
 use super::source::Origin;
-use super::{Input, Link, Stall, Target};
+use super::{Input, Link, Room, Runs, Stall, Target};
 use crate::backend::{COPY_ALIGNMENT, Span, Stream};
 use crate::error::{Direction, Error, Result};
 use crate::memory::HostBlock;
@@ -35,8 +35,7 @@ pub(crate) struct UploadProgress {
 pub struct Upload<'a> {
     link: &'a Link,
     input: Input<'a>,
-    /// Starts aligned, and may be written up to the next aligned length.
-    room: &'a Span,
+    room: Room<'a>,
     len: u64,
     earlier_uses: &'a Fences,
     progress: &'a mut UploadProgress,
@@ -54,31 +53,64 @@ impl Link {
         earlier_uses: &Fences,
         progress: &mut UploadProgress,
     ) -> Result<()> {
-        (progress.touched, progress.stall) = (false, None);
-        let failure = &Cell::new(None);
-        let before = progress.done;
-        let upload = Upload { link: self, input, room, len, earlier_uses, progress, failure };
-        let pinning = &self.host.pinning;
+        let (before, pinning) = (progress.done, &self.host.pinning);
         let mut packed_size = None;
-        let outcome = match input.origin {
-            Origin::Block(block)
-                if block.is_pinned_by(pinning) && input.start.is_multiple_of(COPY_ALIGNMENT) =>
-            {
-                upload.direct(block)
-            }
-            Origin::Packed(packed)
-                if packed.block.is_pinned_by(pinning)
-                    && let Some((job, bytes)) =
-                        packed.unpacking(input.start, room.part(0, len)) =>
-            {
-                packed_size = Some(bytes);
-                upload.unpack(&job, bytes, &packed.block)
-            }
-            _ => self.manager.upload(upload),
-        };
+        let outcome = self.advance(
+            input,
+            Room::Whole(room),
+            len,
+            earlier_uses,
+            progress,
+            |upload| match input.origin {
+                Origin::Block(block)
+                    if block.is_pinned_by(pinning)
+                        && input.start.is_multiple_of(COPY_ALIGNMENT) =>
+                {
+                    upload.direct(block)
+                }
+                Origin::Packed(packed)
+                    if packed.block.is_pinned_by(pinning)
+                        && let Some((job, bytes)) =
+                            packed.unpacking(input.start, room.part(0, len)) =>
+                {
+                    packed_size = Some(bytes);
+                    upload.unpack(&job, bytes, &packed.block)
+                }
+                _ => self.manager.upload(upload),
+            },
+        );
         let moved = progress.done - before;
         let crossed = packed_size.filter(|_| moved > 0).unwrap_or(moved);
         self.bytes_to_device.fetch_add(crossed, Ordering::Relaxed);
+        outcome
+    }
+
+    /// The same into many blocks, with their rounding. The caller counts the tensors' bytes.
+    pub fn upload_scattered(
+        &self,
+        input: Input<'_>,
+        runs: &Runs,
+        earlier_uses: &Fences,
+        progress: &mut UploadProgress,
+    ) -> Result<()> {
+        self.advance(input, Room::Scattered(runs), runs.len(), earlier_uses, progress, |upload| {
+            self.manager.upload(upload)
+        })
+    }
+
+    fn advance(
+        &self,
+        input: Input<'_>,
+        room: Room<'_>,
+        len: u64,
+        earlier_uses: &Fences,
+        progress: &mut UploadProgress,
+        batch: impl FnOnce(Upload<'_>) -> Result<()>,
+    ) -> Result<()> {
+        (progress.touched, progress.stall) = (false, None);
+        let failure = &Cell::new(None);
+        let outcome =
+            batch(Upload { link: self, input, room, len, earlier_uses, progress, failure });
         failure.take().map_or(outcome, Err)
     }
 }
@@ -88,12 +120,18 @@ impl UploadProgress {
         &mut self,
         link: &Link,
         src: &Span,
-        dst: &Span,
+        room: Room<'_>,
+        start: u64,
         keep: Option<&Arc<HostBlock>>,
     ) -> Work {
         // SAFETY: `src` is filled, and a slot's fence or `keep` holds it until the copy is done.
-        // The caller holds `dst` still, alone, has waited for its earlier uses, and records this one.
-        let copy = |stream: &mut dyn Stream| unsafe { stream.copy_to_device(src, dst) };
+        // The caller holds the room still, alone, has waited for its earlier uses, and records this one.
+        let copy = |stream: &mut dyn Stream| unsafe {
+            match room {
+                Room::Whole(span) => stream.copy_to_device(src, &span.part(start, src.size())),
+                Room::Scattered(_) => stream.scatter(&room.pieces(src, start)),
+            }
+        };
         self.queue(link, Label::copy("to device", src.size()), keep, copy)
     }
 
@@ -144,8 +182,13 @@ impl Upload<'_> {
                 input.read_at(piece.start, unsafe { part.host_bytes_mut() })?;
                 let Some(Chunk { mut slot, range }) = Arc::into_inner(chunk) else { continue };
                 let size = (range.end - range.start).next_multiple_of(COPY_ALIGNMENT);
-                let (src, dst) = (slot.span.part(0, size), room.part(range.start, size));
-                let work = shared.lock().queue_copy(link, &src, &dst, None);
+                let work = shared.lock().queue_copy(
+                    link,
+                    &slot.span.part(0, size),
+                    room,
+                    range.start,
+                    None,
+                );
                 slot.used_until = Some(work.fence());
                 drop(slot);
                 filling.queued(work.fence());
@@ -168,7 +211,7 @@ impl Upload<'_> {
     }
 
     fn batch_in_place(self) -> Result<()> {
-        if self.room.host_pointer().is_none() {
+        if !self.room.is_on_host() {
             return self.batch_through_staging();
         }
         self.progress.stall = self.link.streams.first_pending(self.earlier_uses).map(Stall::Fence);
@@ -177,9 +220,17 @@ impl Upload<'_> {
         }
         self.progress.written.iter().try_for_each(Work::check)?;
         self.progress.touched = true;
-        // SAFETY: the caller holds the range still, alone, and no queued work uses it any more.
-        let bytes = unsafe { &mut self.room.host_bytes_mut()[..self.len as usize] };
-        self.link.copy_on_host(self.input, Target::new(bytes), &mut self.progress.done)
+        let Self { link, input, room, len, progress, .. } = self;
+        link.on_host(len, &mut progress.done, |range| {
+            room.parts(range).try_for_each(|(start, span)| {
+                // SAFETY: the caller holds the room still, alone, no queued work uses it any more, and no two
+                // claims overlap.
+                unsafe {
+                    Target::part_of(span.host_bytes_mut(), len)
+                        .fill(0..span.size(), input.skip(start))
+                }
+            })
+        })
     }
 
     /// One DMA from memory that is pinned already.
@@ -188,9 +239,9 @@ impl Upload<'_> {
             return Ok(());
         }
         let size = self.len.next_multiple_of(COPY_ALIGNMENT);
-        let (src, dst) = (block.span().part(self.input.start, size), self.room.part(0, size));
+        let src = block.span().part(self.input.start, size);
         self.progress.done = self.len;
-        self.progress.queue_copy(self.link, &src, &dst, Some(block)).check()
+        self.progress.queue_copy(self.link, &src, self.room, 0, Some(block)).check()
     }
 
     /// One kernel, which reads `bytes` of `block` across the link and expands them.

@@ -1,0 +1,132 @@
+//! The rows that move one large tensor.
+
+use std::io::Write;
+
+use tensorferry::{ByteSize, Checkpoint, DType, Error, ErrorKind, Result, Tensor, crc32c};
+
+use super::raw::Way;
+use super::row::{Row, sample_warm, seconds, timed};
+use super::swapping::Set;
+use super::{Bench, ensure};
+
+fn work(bench: &Bench, what: &str) -> String {
+    format!("{} {what}", ByteSize(bench.size))
+}
+
+/// Times `ours` until its tensor has arrived, beside `plain` and the link.
+fn arriving(
+    bench: &Bench,
+    what: &str,
+    ours: impl Fn() -> Result<Tensor>,
+    plain: impl Fn() -> Result<()>,
+) -> Result<Row> {
+    let checksum = crc32c(&bench.bytes);
+    let [ours, plain, link] = sample_warm(bench.rounds, || {
+        let link = bench.raw.pinned(&[Way::Up])?;
+        let arrived = || ours().and_then(|tensor| tensor.ready().wait().map(|()| tensor));
+        let (tensor, ours) = bench.crossing(Way::Up, bench.size, arrived)?;
+        ensure(tensor.checksum().wait()? == checksum, "the bytes are wrong")?;
+        bench.plain().clear();
+        Ok([ours, seconds(&plain)?, link])
+    })?;
+    Ok(Row::of_rates(bench.size, &ours, plain.median(), link.median(), work(bench, what)))
+}
+
+pub fn upload(bench: &Bench) -> Result<Row> {
+    let ours = || bench.device.upload(&bench.bytes, [bench.size]).wait();
+    arriving(bench, "from a borrowed slice", ours, || bench.plain().upload(&[&bench.bytes]))
+}
+
+pub fn load_file(bench: &Bench) -> Result<Row> {
+    let size = bench.size;
+    let header = format!(r#"{{"t":{{"dtype":"U8","shape":[{size}],"data_offsets":[0,{size}]}}}}"#);
+    let failed = |error| Error::new(ErrorKind::Io, format!("the temporary file: {error}"));
+    let mut file = tempfile::NamedTempFile::new().map_err(failed)?;
+    let parts = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &bench.bytes];
+    parts.iter().try_for_each(|part| file.write_all(part)).map_err(failed)?;
+    file.as_file().sync_all().map_err(failed)?;
+    let ours = || Checkpoint::open(file.path())?.entries()[0].load(&bench.device).wait();
+    arriving(bench, "from a cached safetensors file", ours, || {
+        // SAFETY: nothing else knows the file, and it is not changed any more.
+        let mapped = unsafe { memmap2::Mmap::map(file.as_file()) }.map_err(failed)?;
+        bench.plain().upload(&[&mapped[8 + header.len()..]])
+    })
+}
+
+/// Times `ours` on a tensor that a kernel has just written. It says whether the bytes were right.
+fn leaving(
+    bench: &Bench,
+    what: &str,
+    mut ours: impl FnMut(&Tensor) -> Result<(bool, f64)>,
+    mut plain: impl FnMut() -> Result<f64>,
+) -> Result<Row> {
+    // The kernel writes it in parts, since on wgpu it may not be able to bind it whole.
+    let (device, part_size) = (&bench.device, bench.tensor_size() as usize);
+    let mut parts = Set::of_parts(device, &bench.bytes, part_size)?;
+    let add = bench.adding()?;
+    bench.plain().upload(&[&bench.bytes])?;
+    let [ours, plain, link] = sample_warm(bench.rounds, || {
+        parts.rewrite(device, &add)?;
+        let mut whole = device.alloc(DType::U32, [bench.size / 4]).wait()?;
+        for (part, first) in parts.tensors.iter().zip((0..).step_by(part_size / 4)) {
+            whole.copy_rows_from(first, part).wait()?;
+        }
+        device.sync_all().wait()?;
+        let link = bench.raw.pinned(&[Way::Down])?;
+        let (is_right, ours) = ours(&whole.freeze())?;
+        ensure(is_right, "the bytes are wrong")?;
+        Ok([ours, plain()?, link])
+    })?;
+    Ok(Row::of_rates(bench.size, &ours, plain.median(), link.median(), work(bench, what)))
+}
+
+fn plain_download_into(bench: &Bench) -> impl FnMut() -> Result<f64> {
+    let mut target = vec![1; bench.size as usize];
+    move || seconds(|| bench.plain().download_into(&mut target))
+}
+
+pub fn download(bench: &Bench) -> Result<Row> {
+    let mut target = vec![1; bench.size as usize];
+    let ours = |tensor: &Tensor| {
+        target.fill(0);
+        let ((), taken) =
+            bench.crossing(Way::Down, bench.size, || tensor.read_bytes(0, &mut target).wait())?;
+        Ok((target == bench.bytes, taken))
+    };
+    leaving(bench, "into a reused slice", ours, plain_download_into(bench))
+}
+
+pub fn download_new(bench: &Bench) -> Result<Row> {
+    let ours = |tensor: &Tensor| {
+        let (bytes, taken) = bench.crossing(Way::Down, bench.size, || tensor.to_bytes().wait())?;
+        Ok((bytes == bench.bytes, taken))
+    };
+    leaving(bench, "into a new Vec", ours, || Ok(timed(|| bench.plain().download())?.1))
+}
+
+pub fn download_pinned(bench: &Bench) -> Result<Row> {
+    let ours = |tensor: &Tensor| {
+        let (host, taken) = bench.crossing(Way::Down, bench.size, || tensor.to_host().wait())?;
+        Ok((host.as_bytes() == bench.bytes, taken))
+    };
+    leaving(bench, "into a pooled host tensor", ours, plain_download_into(bench))
+}
+
+/// The baseline is a checksum on the host, and the limit the device's own copy.
+pub fn checksum(bench: &Bench) -> Result<Row> {
+    let tensor = bench.device.upload(&bench.bytes, [bench.size]).wait()?;
+    bench.plain().upload(&[&bench.bytes, &bench.bytes])?;
+    let [ours, plain, copy] = sample_warm(bench.rounds, || {
+        let (expected, plain) = timed(|| Ok(crc32c(&bench.bytes)))?;
+        let copy = seconds(|| bench.plain().copy())?;
+        let (checksum, ours) = bench.crossing(Way::Down, 0, || tensor.checksum().wait())?;
+        ensure(checksum == expected, "the checksum is wrong").map(|()| [ours, plain, copy])
+    })?;
+    Ok(Row::of_rates(
+        bench.size,
+        &ours,
+        plain.median(),
+        copy.median(),
+        work(bench, "on the device"),
+    ))
+}
