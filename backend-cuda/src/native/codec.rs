@@ -12,7 +12,7 @@ use super::context::Context;
 use super::driver::call;
 
 const PTX: &str = concat!(include_str!("../../kernels/pack.ptx"), "\0");
-/// On an H100, 32 do not fill a PCIe 5 link and 128 add nothing. The rest of the card is left to the user's kernels.
+/// On an H100, 32 do not fill a PCIe 5 link, and 128 add at most 3%. The rest of the card is left to the user's kernels.
 const BLOCKS_ON_THE_LINK: u64 = 64;
 
 pub(crate) struct Codec {

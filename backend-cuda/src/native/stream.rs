@@ -3,6 +3,7 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
 use tensorferry_core::backend::{
@@ -62,9 +63,7 @@ impl CudaStream {
         self.context.enter(|| unsafe {
             let mut raw = spare.unwrap_or(Handle(null_mut()));
             if spare.is_none() {
-                // A thread that waits for it sleeps, where by default it would spin.
-                let flags = CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32
-                    | CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+                let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
                 call!(cuEventCreate(&mut raw.0, flags))?;
             }
             let event = CudaEvent { context: self.context.clone(), raw };
@@ -226,9 +225,15 @@ impl Event for CudaEvent {
         true
     }
 
+    /// The driver would spin, or with a blocking event add 2 µs to every operation. So this sleeps in
+    /// steps, each a small part of the time that has passed.
     fn block(&self) {
-        // SAFETY: the event is alive. An error shows again in `status`.
-        drop(self.context.enter(|| unsafe { call!(cuEventSynchronize(self.raw.0)) }));
+        let start = Instant::now();
+        while self.status().is_pending() {
+            std::thread::sleep(
+                (start.elapsed() / 32).clamp(Duration::from_micros(10), Duration::from_millis(2)),
+            );
+        }
     }
 }
 

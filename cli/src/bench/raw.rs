@@ -119,10 +119,13 @@ impl RawLink {
         };
         seconds(|| {
             let copies: Vec<_> = ways.iter().map(queue).collect();
-            copies.iter().for_each(|(_, event)| event.block());
+            // A limit should not include the time that a sleeping thread takes to wake.
+            while copies.iter().any(|(_, event)| event.status().is_pending()) {
+                std::thread::yield_now();
+            }
             copies.into_iter().try_for_each(|(queued, event)| match event.status() {
                 Poll::Ready(outcome) => queued.and(outcome),
-                Poll::Pending => unreachable!("`block` returns once the event is ready"),
+                Poll::Pending => unreachable!("each event is ready"),
             })
         })
     }

@@ -5,7 +5,7 @@ mod open;
 mod options;
 mod stream;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::future::Future;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -33,7 +33,7 @@ use crate::trace::Trace;
 pub struct Device(Arc<Open>);
 
 /// The kernels that a device has compiled, or is compiling.
-pub(crate) type Programs = Mutex<HashMap<usize, Arc<OnceLock<Result<Arc<dyn Program>>>>>>;
+pub(crate) type Programs = Mutex<BTreeMap<usize, Arc<OnceLock<Result<Arc<dyn Program>>>>>>;
 
 struct Open {
     // First, so that background tasks have ended, and this thread is the one that closes the rest.

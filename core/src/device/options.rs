@@ -105,7 +105,7 @@ impl Options {
     }
 
     /// Sets how many threads share a large copy, the caller's included. The default is one for
-    /// each core, up to 12.
+    /// each core, less one if there are more than four, and at most 15.
     pub fn copy_threads(mut self, threads: usize) -> Self {
         self.link.threads = Some(threads);
         self

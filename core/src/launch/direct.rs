@@ -39,7 +39,7 @@ pub(super) async fn run<const N: usize>(draft: &Draft<'_>) -> Result<[Tensor; N]
         Tensor::new(Value::blank(device.clone(), layout.clone()))
     });
 
-    let (mut arguments, mut needs) = (SmallVec::<[_; 6]>::new(), SmallVec::<[_; 6]>::new());
+    let (mut arguments, mut needs) = (Vec::with_capacity(given.len()), SmallVec::<[_; 6]>::new());
     let mut next_output = outputs.iter();
     for given in given {
         let (tensor, access) = match given {

@@ -59,6 +59,9 @@ impl Kernel {
 
     pub(super) fn program(&self, device: &Device) -> Result<Arc<dyn Program>> {
         let programs = device.programs();
+        if let Some(known) = programs.lock().get(&self.0.key()).and_then(|cell| cell.get()) {
+            return known.clone();
+        }
         let compiled: Arc<OnceLock<_>> = programs.lock().entry(self.0.key()).or_default().clone();
         let compile = || {
             let mut caches = self.0.caches.lock();

@@ -50,6 +50,11 @@ impl PoolSource {
     }
 }
 
+/// Units are nearly always powers of two, and a division would show in the time of an allocation.
+fn round_down(bytes: u64, unit: u64) -> u64 {
+    if unit.is_power_of_two() { bytes & !(unit - 1) } else { bytes - bytes % unit }
+}
+
 /// The most that the driver may have for this pool, as its last refusal showed.
 struct Ceiling {
     bytes: u64,
@@ -62,6 +67,8 @@ pub(crate) struct DevicePool {
     /// Freed blocks that queued work still uses. Merged with their neighbours, they would make an
     /// upload into idle memory wait for an unrelated kernel.
     cooling: VecDeque<(Block, Fences)>,
+    /// The idle block that was freed last. A loop often asks for the same size next.
+    latest: Option<Block>,
     ceiling: Option<Ceiling>,
     budget: u64,
     /// The part of the budget that memory outside the pool takes.
@@ -76,6 +83,7 @@ impl DevicePool {
             backing: source.backing(budget),
             source,
             cooling: VecDeque::new(),
+            latest: None,
             ceiling: None,
             budget,
             charged: 0,
@@ -107,7 +115,7 @@ impl DevicePool {
 
     /// What a tensor of `size` bytes takes.
     pub fn rounded(&self, size: u64) -> u64 {
-        size.next_multiple_of(self.backing.rounding())
+        round_down(size + self.backing.rounding() - 1, self.backing.rounding())
     }
 
     pub fn reserved(&self) -> u64 {
@@ -142,7 +150,7 @@ impl DevicePool {
     /// The largest block that it can ever have.
     pub fn largest_block(&self) -> u64 {
         let largest = self.full_capacity().min(self.source.max_allocation);
-        largest - largest % self.backing.rounding()
+        round_down(largest, self.backing.rounding())
     }
 
     /// Lets the next allocation go past what the driver refused, and says whether that is new.
@@ -158,7 +166,7 @@ impl DevicePool {
     }
 
     fn whole_units(&self, bytes: u64) -> u64 {
-        if bytes == u64::MAX { bytes } else { bytes - bytes % self.backing.unit() }
+        if bytes == u64::MAX { bytes } else { round_down(bytes, self.backing.unit()) }
     }
 
     /// Sets a part of the budget aside, if the pool has not taken it.
@@ -178,6 +186,13 @@ impl DevicePool {
         // After the budget was lowered, even cached memory is not to be had.
         if size > self.capacity().saturating_sub(self.live) {
             return Allocation::Full(None);
+        }
+        if let Some(block) = self.latest.take() {
+            if block.span.size() == size {
+                self.live += size;
+                return Allocation::Made(block, Fences::default());
+            }
+            self.backing.give(block, Fences::default());
         }
         let settled = |(_, uses): &mut (Block, Fences)| uses.iter().all(|f| streams.reached(f));
         while let Some((block, _)) = self.cooling.pop_front_if(settled) {
@@ -260,7 +275,12 @@ impl DevicePool {
             return self.backing.give(block, uses);
         }
         uses.retain(|fence| !streams.reached(fence));
-        if uses.is_empty() || streams.is_single() {
+        if uses.is_empty() {
+            self.latest
+                .replace(block)
+                .into_iter()
+                .for_each(|earlier| self.backing.give(earlier, Fences::default()));
+        } else if streams.is_single() {
             self.backing.give(block, uses);
         } else {
             self.cooling.push_back((block, uses));
@@ -269,7 +289,11 @@ impl DevicePool {
 
     /// Returns free memory to the driver, and names the fence that holds up the rest.
     pub fn trim(&mut self, streams: &Streams) -> Option<Fence> {
-        self.cooling.drain(..).for_each(|(block, uses)| self.backing.give(block, uses));
+        let latest = self.latest.take().map(|block| (block, Fences::default()));
+        self.cooling
+            .drain(..)
+            .chain(latest)
+            .for_each(|(block, uses)| self.backing.give(block, uses));
         self.backing.trim(&|uses| streams.first_pending(uses))
     }
 }

@@ -16,8 +16,14 @@ pub(crate) struct Fence {
 }
 
 /// The latest fence on each of some streams.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Fences(SmallVec<[Fence; 2]>);
+
+impl Clone for Fences {
+    fn clone(&self) -> Self {
+        Self(SmallVec::from_slice(&self.0))
+    }
+}
 
 impl Fences {
     pub fn add(&mut self, fence: Fence) {

@@ -16,12 +16,18 @@ use crate::portable::HAS_THREADS;
 
 /// About what sleeping and being woken costs. Small copies finish well within it.
 const SPIN: Duration = Duration::from_micros(60);
+/// No kernel is ahead of a copy, and the last DMA of a staged one ends within this.
+const SPIN_FOR_COPY: Duration = Duration::from_micros(200);
 /// A running transfer has only a few DMAs queued, and they would end while its threads slept.
 const SPIN_IN_TRANSFER: Duration = Duration::from_micros(500);
 
 impl Streams {
     pub async fn wait(&self, fence: Fence) {
-        self.spin(fence, SPIN);
+        let is_copy = !self.is_single() && [self.upload, self.download].contains(&fence.stream);
+        if self.spin(fence, if is_copy { SPIN_FOR_COPY } else { SPIN }) {
+            // This drops what the work kept alive.
+            return self.timelines.retire(fence);
+        }
         poll_fn(|cx| self.poll_fence(fence, cx.waker())).await;
     }
 

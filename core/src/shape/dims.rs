@@ -5,8 +5,15 @@ use smallvec::SmallVec;
 use crate::error::{Error, Result};
 
 /// The dimensions of a contiguous, row-major tensor.
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
+#[derive(Default, PartialEq, Eq, Hash)]
 pub struct Shape(SmallVec<[u64; 4]>);
+
+// The derived one goes element by element.
+impl Clone for Shape {
+    fn clone(&self) -> Self {
+        Self(SmallVec::from_slice(&self.0))
+    }
+}
 
 impl Shape {
     /// The most dimensions that a shape can have.
@@ -25,11 +32,13 @@ impl Shape {
             let (rank, limit) = (dims.len(), Self::MAX_RANK);
             return Err(Error::invalid(format!("rank {rank} is above the limit of {limit}")));
         }
-        let checked: Option<SmallVec<[u64; 4]>> =
-            dims.iter().map(|&dim| dim.try_into().ok()).collect();
-        let checked = checked
-            .ok_or_else(|| Error::invalid(format!("shape {dims:?} has a negative dimension")))?;
-        let product = checked.iter().fold(1u64, |product, &dim| product.saturating_mul(dim.max(1)));
+        let mut checked = SmallVec::new();
+        for &dim in dims {
+            let negative = |_| Error::invalid(format!("shape {dims:?} has a negative dimension"));
+            checked.push(dim.try_into().map_err(negative)?);
+        }
+        let product =
+            checked.iter().fold(1u64, |product, &dim: &u64| product.saturating_mul(dim.max(1)));
         if product > Self::MAX_ELEMENTS {
             return Err(Error::invalid(format!(
                 "shape {dims:?} overflows: the limit is 2^56 elements"

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::entry::{Backup, Entry, Memory, Resident};
+use super::table::Content;
 use super::{Access, Storage, Swap};
 use crate::backend::{Piece, Span};
 use crate::error::{Direction, Result};
@@ -12,12 +13,10 @@ use crate::order::{Fences, Operation};
 use crate::shape::Layout;
 use crate::trace::Label;
 use crate::transfer::{Input, Runs, Source, Stall, UploadProgress};
-use crate::units::{KIB, MIB};
+use crate::units::MIB;
 
-/// A larger tensor repays a transfer of its own.
-const LARGEST_MEMBER: u64 = 256 * KIB;
-/// These bound the time for which a batch has the table's lock.
-const MAX_MEMBERS: usize = 1 << 14;
+/// These bound the time for which a batch has the table's lock, and keep its lists in the cache.
+const MAX_MEMBERS: usize = 2048;
 const MAX_BYTES: u64 = 64 * MIB;
 
 /// A tensor to make.
@@ -81,12 +80,13 @@ pub(crate) enum Batched {
 }
 
 impl Swap {
+    /// A larger tensor repays a transfer of its own, and a batch might never finish it.
     fn is_member(&self, size: u64) -> bool {
-        (1..=LARGEST_MEMBER.min(self.link.slot_size())).contains(&size)
+        (1..=self.link.least_chunk()).contains(&size)
     }
 
     /// Uploads the first of `incoming` together, as far as they are small and evict nothing, and
-    /// hands `made` the storage of each.
+    /// hands `made` the storage of each. That runs under the lock, so it only keeps them.
     pub fn upload_batch(
         self: &Arc<Self>,
         incoming: &[Incoming<'_>],
@@ -115,31 +115,27 @@ impl Swap {
         let whole = &incoming[..ends.partition_point(|&end| end <= progress.done)];
         link.bytes_to_device
             .fetch_add(whole.iter().map(|member| member.layout.size()).sum(), Ordering::Relaxed);
-        let mut table = self.lock();
+        let (mut table, origin) =
+            (self.lock(), if are_loaded { Content::Loaded } else { Content::Written });
         let adopt = |(member, block): (&Incoming<'_>, Block)| {
             let resident = Resident {
                 memory: Memory::Pooled(block),
                 uses: claim.uses.clone(),
                 written: progress.written.clone(),
             };
-            let entry = Entry {
-                resident: Some(resident),
-                blank: false,
-                ..Entry::blank(member.layout.clone())
-            };
-            let size = entry.size;
-            Storage { swap: self.clone(), size, key: table.insert_resident(entry, are_loaded) }
+            let key = table.insert_resident(member.layout, resident, origin);
+            Storage { swap: self.clone(), size: table[key.id].size, key }
         };
-        let storages: Vec<_> = whole.iter().zip(claim.blocks.by_ref()).map(adopt).collect();
+        whole.iter().zip(claim.blocks.by_ref()).map(adopt).for_each(made);
         drop(table);
-        storages.into_iter().for_each(made);
         Ok(Batched::Made(progress.stall))
     }
 
     /// Blocks for the first members, and where each ends among the upload's bytes.
     fn claim_blocks(self: &Arc<Self>, incoming: &[Incoming<'_>]) -> (Claim<'_>, Runs, Vec<u64>) {
-        let (mut blocks, mut uses, mut runs, mut ends) =
-            (Vec::new(), Fences::default(), Runs::default(), Vec::new());
+        let (mut uses, mut runs, most) =
+            (Fences::default(), Runs::default(), incoming.len().min(MAX_MEMBERS));
+        let (mut blocks, mut ends) = (Vec::with_capacity(most), Vec::with_capacity(most));
         let (streams, mut table) = (&self.link.streams, self.lock());
         table.totals.pins += 1;
         for size in incoming.iter().take(MAX_MEMBERS).map(|member| member.layout.size()) {

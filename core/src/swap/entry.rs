@@ -5,7 +5,7 @@ use std::sync::Arc;
 use web_time::Instant;
 
 use super::fixed::Fixed;
-use super::forecast::Rank;
+use super::forecast::{Rank, Stamp};
 use crate::backend::Span;
 use crate::error::{Error, Result};
 use crate::memory::{Block, HostBlock, Spilled};
@@ -143,9 +143,9 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    pub fn blank(layout: Layout) -> Self {
+    pub fn blank(layout: Layout, now: Stamp) -> Self {
         Self {
-            serial: 0,
+            serial: now.count,
             size: layout.size(),
             layout,
             name: None,
@@ -168,7 +168,7 @@ impl Entry {
 
             served: 0,
             stays_raw: false,
-            rank: Rank::default(),
+            rank: Rank { touched: now, ..Rank::default() },
         }
     }
 

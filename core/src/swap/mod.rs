@@ -219,6 +219,9 @@ impl Drop for TableGuard<'_> {
         if swap.link.streams.recorder.is_on() {
             swap.trace_levels(&self.pool);
         }
+        if self.deferred.is_empty() {
+            return;
+        }
         let Deferred { woken, garbage, retired, arrivals, departures } =
             std::mem::take(&mut self.deferred);
         let freeing = (!garbage.is_empty()).then(|| swap.link.streams.begin_freeing());

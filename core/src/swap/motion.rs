@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::{poll_once, yield_now};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::entry::Backup;
 use super::pins::{Access, Pinned, Pins};
@@ -38,10 +38,37 @@ impl Swap {
         tensors: &[(&Storage, Access)],
         stream: StreamId,
     ) -> Result<Pins> {
-        // A tensor is promised only while one run has its only handle, so never again after this.
-        self.wait_until(|table| tensors.iter().all(|(storage, _)| !table[storage.key.id].promised))
-            .await;
-        self.acquire_promised(tensors, stream).await
+        match self.acquire_at_once(tensors, stream) {
+            Some(pins) => Ok(pins),
+            // Boxed, since every future that holds this one is copied whole.
+            None => {
+                Box::pin(async {
+                    // A tensor is promised only while one run has its only handle, so never again after this.
+                    self.wait_until(|table| {
+                        tensors.iter().all(|(storage, _)| !table[storage.key.id].promised)
+                    })
+                    .await;
+                    self.acquire_promised(tensors, stream).await
+                })
+                .await
+            }
+        }
+    }
+
+    /// The usual case: nothing has to move, and nothing is amiss.
+    fn acquire_at_once(
+        self: &Arc<Self>,
+        tensors: &[(&Storage, Access)],
+        stream: StreamId,
+    ) -> Option<Pins> {
+        self.link.streams.check_alive().ok()?;
+        let needs = needs(tensors);
+        // An empty tensor can be promised too.
+        let has_empty = tensors.iter().any(|(storage, _)| storage.size == 0);
+        let items = (!has_empty).then(|| self.lock().pin_at_once(&needs, stream))??;
+        let mut pins = Pins::new(self, items);
+        pins.is_use = true;
+        Some(pins)
     }
 
     /// The same, for the computation that has promised them.
@@ -143,7 +170,7 @@ impl Swap {
 
     /// Fills a block that the plan has taken. If that fails, the tensor's next use tries again.
     pub(super) fn start_arrival(self: &Arc<Self>, pinned: Pinned) {
-        let pins = Pins::new(self, smallvec![pinned]);
+        let pins = Pins::new(self, vec![pinned]);
         self.tasks.spawn(async move { fill_all(pins).await.map(drop) });
     }
 

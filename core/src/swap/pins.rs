@@ -57,7 +57,8 @@ pub(super) struct Pinned {
     pub written: Option<Work>,
 }
 
-pub(super) type PinnedSet = SmallVec<[Pinned; 2]>;
+/// Not inline, since pins are passed on many times.
+pub(super) type PinnedSet = Vec<Pinned>;
 
 impl Pinned {
     /// For an entry whose pin is counted already. `is_new` if it just got its block.
@@ -162,7 +163,9 @@ impl Pinned {
                 }
             }
         });
-        table.deferred.garbage.extend(outdated);
+        if !outdated.is_empty() {
+            table.deferred.garbage.extend(outdated);
+        }
         if unfilled {
             table.vacate(self.id);
             table.update(self.id, |entry| entry.pins -= 1);

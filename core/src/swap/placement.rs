@@ -53,6 +53,41 @@ impl Table {
         }
     }
 
+    /// The same, if each tensor is ready on the device, or is a new output that there is room for.
+    pub fn pin_at_once(&mut self, needs: &Needs, stream: StreamId) -> Option<PinnedSet> {
+        let is_ready = |&(id, access): &(EntryId, Access)| {
+            let entry = &self[id];
+            let is_placeable = match entry.blank {
+                true => access == Access::Overwrite && entry.size <= self.pool.largest_block(),
+                false => {
+                    entry.resident.is_some() && (access == Access::Read || !entry.has_backup())
+                }
+            };
+            is_placeable
+                && entry.motion == Motion::Still
+                && !entry.promised
+                && entry.failure.is_none()
+                && entry.check_block().is_ok()
+        };
+        if !needs.iter().all(is_ready) {
+            return None;
+        }
+        for &(id, _) in needs {
+            if self[id].resident.is_none() {
+                self.allocate(id, stream).ok()?;
+            }
+        }
+        let mut pinned = PinnedSet::with_capacity(needs.len());
+        for &(id, access) in needs {
+            let now = self.stamp();
+            pinned.push(self.update(id, |entry| {
+                entry.pins += 1;
+                Pinned::for_use(id, entry, access, false, now)
+            }));
+        }
+        Some(pinned)
+    }
+
     /// Whether the tensors' values are sound, and no copy of them is under way.
     fn check_settled(&mut self, needs: &Needs) -> Result<Option<Obstacle>> {
         for &(id, access) in needs {

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use smallvec::smallvec;
 use web_time::Instant;
 
 use super::Swap;
@@ -95,7 +94,7 @@ impl Swap {
         departure: Departure,
     ) -> Task<Result<Option<Backup>>> {
         let Departure { pinned, purpose, scheme } = departure;
-        let mut pins = Pins::new(self, smallvec![pinned]);
+        let mut pins = Pins::new(self, vec![pinned]);
         self.tasks.spawn(async move {
             let item = &mut pins.items[0];
             let leaves = matches!(purpose, Purpose::Eviction | Purpose::Repacking);

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::entry::{Backup, Entry, Keep, Memory, Motion, Resident};
+use super::entry::{Backup, Keep, Memory, Motion, Resident};
 use super::placement::Obstacle;
 use super::saving::Purpose;
-use super::table::Key;
+use super::table::{Content, Key};
 use super::{Access, Swap};
 use crate::error::Result;
 use crate::memory::{Allocation, HostBlock};
@@ -23,8 +23,7 @@ pub(crate) struct Storage {
 impl Storage {
     /// Storage that takes no memory until it is used.
     pub fn blank(swap: &Arc<Swap>, layout: &Layout) -> Self {
-        let entry = Entry::blank(layout.clone());
-        Self { swap: swap.clone(), size: entry.size, key: swap.lock().insert(entry) }
+        Self { swap: swap.clone(), size: layout.size(), key: swap.lock().insert(layout) }
     }
 
     /// Blank storage on the device, if that has room now.
@@ -43,8 +42,8 @@ impl Storage {
         else {
             return None;
         };
-        let resident = Some(Resident { memory: Memory::Pooled(block), uses, written: None });
-        let key = table.insert_resident(Entry { resident, ..Entry::blank(layout.clone()) }, false);
+        let resident = Resident { memory: Memory::Pooled(block), uses, written: None };
+        let key = table.insert_resident(layout, resident, Content::Blank);
         Some(Self { swap: swap.clone(), size, key })
     }
 
@@ -110,7 +109,8 @@ impl Storage {
                 },
             };
             drop(progress);
-            return link.copy_all_on_host(backup.input().skip(offset), target, done).await;
+            return Box::pin(link.copy_all_on_host(backup.input().skip(offset), target, done))
+                .await;
         }
         Ok(())
     }

@@ -15,6 +15,7 @@ use super::planning::Planning;
 use super::saving::Departure;
 use crate::memory::DevicePool;
 use crate::order::{Fences, Streams};
+use crate::shape::Layout;
 
 pub(super) type EntryId = usize;
 
@@ -23,6 +24,14 @@ pub(super) type EntryId = usize;
 pub(crate) struct Key {
     pub(super) id: EntryId,
     serial: u64,
+}
+
+/// What a new block holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Content {
+    Blank,
+    Written,
+    Loaded,
 }
 
 /// Sums over the entries that are on the device.
@@ -54,6 +63,17 @@ pub(super) struct Deferred {
     /// The moves that the plan has begun.
     pub arrivals: Vec<Pinned>,
     pub departures: Vec<Departure>,
+}
+
+impl Deferred {
+    pub fn is_empty(&self) -> bool {
+        self.woken.len()
+            + self.garbage.len()
+            + self.retired.len()
+            + self.arrivals.len()
+            + self.departures.len()
+            == 0
+    }
 }
 
 pub(super) struct Table {
@@ -120,18 +140,24 @@ impl Table {
     }
 
     /// Adds a blank entry.
-    pub fn insert(&mut self, mut entry: Entry) -> Key {
-        entry.rank.touched = self.stamp();
-        entry.serial = entry.rank.touched.count;
-        let id = self.entries.insert(entry);
+    pub fn insert(&mut self, layout: &Layout) -> Key {
+        let now = self.stamp();
+        let id = self.entries.insert(Entry::blank(layout.clone(), now));
         self.history.add(id);
         self.key(id)
     }
 
     /// Adds an entry that has a block of the pool already.
-    pub fn insert_resident(&mut self, entry: Entry, is_loaded: bool) -> Key {
-        let key = self.insert(entry);
-        if is_loaded {
+    pub fn insert_resident(
+        &mut self,
+        layout: &Layout,
+        resident: Resident,
+        content: Content,
+    ) -> Key {
+        let key = self.insert(layout);
+        let entry = &mut self.entries[key.id];
+        (entry.resident, entry.blank) = (Some(resident), content == Content::Blank);
+        if content == Content::Loaded {
             self.history.observe_load(key.id);
         }
         self.history.observe_placement(key.id, self[key.id].block_size());
@@ -204,7 +230,9 @@ impl Table {
     /// Lets waiting requests try again.
     pub fn announce_release(&mut self) {
         self.epoch += 1;
-        self.deferred.woken.append(&mut self.waiters);
+        if !self.waiters.is_empty() {
+            self.deferred.woken.append(&mut self.waiters);
+        }
     }
 
     fn revise<R>(&mut self, id: EntryId, change: impl FnOnce(&mut Self) -> R) -> R {
@@ -217,8 +245,10 @@ impl Table {
     }
 
     fn remove(&mut self, id: EntryId) {
-        let mut entry = self.entries.remove(id);
-        self.deferred.garbage.extend(entry.outdate());
+        if self[id].has_backup() {
+            self.deferred.garbage.extend(self.entries[id].outdate());
+        }
+        self.entries.remove(id);
         self.history.remove(id);
     }
 

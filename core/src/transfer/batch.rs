@@ -15,7 +15,9 @@ use crate::portable::{HAS_THREADS, MaybeSync};
 use crate::units::{KIB, power_of_two_below};
 
 /// A share of a copy below this does not repay waking a thread.
-const SMALLEST_CHUNK: u64 = 512 * KIB;
+const SMALLEST_CHUNK: u64 = 256 * KIB;
+/// A DMA below this takes longer to queue than its overlap with the next chunk's copy saves.
+pub(super) const SMALLEST_UPLOAD: u64 = 128 * KIB;
 const LEAST_CHUNKS: u64 = 4;
 /// How long a batch keeps its caller's thread before it yields.
 const BATCH_TIME: Duration = Duration::from_millis(25);
@@ -48,7 +50,7 @@ pub(super) struct Batch<'a> {
 impl<'a> Batch<'a> {
     pub fn new(link: &'a Link, range: Range<u64>) -> Self {
         let len = range.end - range.start;
-        let smallest = SMALLEST_CHUNK.min(link.staging.slot_size);
+        let smallest = SMALLEST_UPLOAD.min(link.staging.slot_size);
         Self {
             link,
             hands: (len / SMALLEST_CHUNK).clamp(1, link.threads as u64) as usize,
@@ -86,19 +88,28 @@ impl<'a> Batch<'a> {
         let position = self.position();
         let left = self.range.end - position;
         let share = left.min(position - self.range.start) / self.hands as u64;
-        self.within_limits(power_of_two_below(share))
+        self.within_limits(power_of_two_below(share).max(2 * SMALLEST_CHUNK))
     }
 
     /// An upload's threads share each chunk, so it needs only enough chunks to overlap with the DMA.
     pub fn next_upload_size(&self) -> Option<u64> {
         let share = power_of_two_below((self.range.end - self.range.start) / LEAST_CHUNKS);
-        Some(self.within_limits(share)).filter(|&size| size > 0 && !self.is_over())
+        Some(self.within_limits(share.max(SMALLEST_UPLOAD)))
+            .filter(|&size| size > 0 && !self.is_over())
+    }
+
+    /// What a thread fills at a time: each gets a few pieces even of a short upload.
+    pub fn piece_size(&self) -> u64 {
+        let share = (self.range.end - self.range.start) / (LEAST_CHUNKS * self.hands as u64);
+        if self.hands == 1 {
+            SMALLEST_CHUNK
+        } else {
+            power_of_two_below(share).clamp(SMALLEST_CHUNK / 4, SMALLEST_CHUNK)
+        }
     }
 
     fn within_limits(&self, size: u64) -> u64 {
-        size.max(SMALLEST_CHUNK)
-            .min(self.link.staging.slot_size)
-            .min(self.range.end - self.position())
+        size.min(self.link.staging.slot_size).min(self.range.end - self.position())
     }
 
     /// Whether this batch should take on no more. It always gets to take something.

@@ -6,8 +6,12 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
+use std::time::Duration;
+
+use web_time::Instant;
 
 use crate::order::threads;
 use crate::portable::MaybeSync;
@@ -15,7 +19,10 @@ use crate::portable::MaybeSync;
 trait Chore: Fn() + MaybeSync {}
 impl<F: Fn() + MaybeSync> Chore for F {}
 
-#[derive(Default)]
+/// Waking a thread takes about 40 µs, and a copy of 1 MiB less. So with cores to spare, a thread spins
+/// this long for what it waits for: a helper for the next job, and a caller for its helpers.
+const LINGER: Duration = Duration::from_micros(200);
+
 pub(super) struct Crew(Arc<Shared>);
 
 /// The standard condition variable wakes all helpers at once. parking_lot's hands them the lock in turn.
@@ -24,6 +31,10 @@ struct Shared {
     state: Mutex<State>,
     posted: Condvar,
     left: Condvar,
+    /// Count the jobs posted and the jobs that their last helper has left, for those who spin.
+    posts: AtomicU64,
+    leavings: AtomicU64,
+    spins: bool,
 }
 
 #[derive(Default)]
@@ -31,6 +42,7 @@ struct State {
     jobs: VecDeque<Job>,
     next_id: u64,
     threads: Vec<JoinHandle<()>>,
+    lingering: usize,
     closed: bool,
 }
 
@@ -43,6 +55,10 @@ struct Job {
 }
 
 impl Crew {
+    pub fn new(spins: bool) -> Self {
+        Self(Arc::new(Shared { spins, ..Shared::default() }))
+    }
+
     /// Runs `chore` here and on up to `hands - 1` other threads, and returns when all have left it.
     /// A helper that is busy elsewhere may never come, so one run must be able to do it all.
     pub fn run(&self, hands: usize, chore: impl Fn() + MaybeSync) {
@@ -68,25 +84,30 @@ impl Crew {
             state.threads.push(thread);
         }
         state.next_id += 1;
-        let (id, everyone) = (state.next_id, vacancies >= state.threads.len());
+        let (id, to_wake) = (state.next_id, vacancies.saturating_sub(state.lingering));
+        let everyone = to_wake > 0 && vacancies >= state.threads.len();
         state.jobs.push_back(Job { id, chore, vacancies, helpers: 0, panic: None });
         drop(state);
+        self.0.posts.fetch_add(1, Ordering::Relaxed);
         match everyone {
             true => self.0.posted.notify_all(),
-            false => (0..vacancies).for_each(|_| self.0.posted.notify_one()),
+            false => (0..to_wake).for_each(|_| self.0.posted.notify_one()),
         }
         id
     }
 
     fn withdraw(&self, id: u64) -> Option<Box<dyn Any + Send>> {
-        let mut state = self.0.lock();
+        let (mut state, mut may_spin) = (self.0.lock(), self.0.spins);
         loop {
             let index = state.jobs.iter().position(|job| job.id == id)?;
             state.jobs[index].vacancies = 0;
             if state.jobs[index].helpers == 0 {
                 return state.jobs.remove(index)?.panic;
             }
-            state = self.0.left.wait(state).unwrap_or_else(PoisonError::into_inner);
+            state = match std::mem::take(&mut may_spin) {
+                true => self.0.linger(state, &self.0.leavings),
+                false => self.0.left.wait(state).unwrap_or_else(PoisonError::into_inner),
+            };
         }
     }
 }
@@ -96,13 +117,34 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Lets go of the lock until `counter` changes, for a short while at most.
+    fn linger<'a>(
+        &'a self,
+        state: MutexGuard<'a, State>,
+        counter: &AtomicU64,
+    ) -> MutexGuard<'a, State> {
+        let (seen, start) = (counter.load(Ordering::Relaxed), Instant::now());
+        drop(state);
+        while counter.load(Ordering::Relaxed) == seen && start.elapsed() < LINGER {
+            (0..16).for_each(|_| std::hint::spin_loop());
+        }
+        self.lock()
+    }
+
     fn help(&self) {
-        let mut state = self.lock();
+        let (mut state, mut may_spin) = (self.lock(), false);
         while !state.closed {
             let Some(job) = state.jobs.iter_mut().find(|job| job.vacancies > 0) else {
-                state = self.posted.wait(state).unwrap_or_else(PoisonError::into_inner);
+                if std::mem::take(&mut may_spin) {
+                    state.lingering += 1;
+                    state = self.linger(state, &self.posts);
+                    state.lingering -= 1;
+                } else {
+                    state = self.posted.wait(state).unwrap_or_else(PoisonError::into_inner);
+                }
                 continue;
             };
+            may_spin = self.spins;
             job.vacancies -= 1;
             job.helpers += 1;
             let (id, chore) = (job.id, job.chore);
@@ -113,6 +155,7 @@ impl Shared {
                 job.helpers -= 1;
                 job.panic = job.panic.take().or(panic);
                 if job.helpers == 0 {
+                    self.leavings.fetch_add(1, Ordering::Relaxed);
                     self.left.notify_all();
                 }
             }

@@ -13,9 +13,7 @@ use super::batch::Batch;
 use super::staging::Slot;
 use crate::error::Result;
 use crate::order::{Fence, HotLock, Streams};
-use crate::units::KIB;
 
-const PIECE: u64 = 256 * KIB;
 /// The slots that one upload fills or has in flight.
 const WINDOW: usize = 5;
 
@@ -49,7 +47,7 @@ impl<'a, 'link> Filling<'a, 'link> {
         loop {
             let mut state = self.state.lock();
             if let Some((chunk, start)) = state.open.take() {
-                let end = chunk.range.end.min(start + PIECE);
+                let end = chunk.range.end.min(start + self.batch.piece_size());
                 state.open = (end < chunk.range.end).then(|| (chunk.clone(), end));
                 return Ok(Some((chunk, start..end)));
             }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use super::batch::Batch;
+use super::batch::{Batch, SMALLEST_UPLOAD};
 use super::crew::Crew;
 use super::staging::{MIN_SLOT, Staging};
 use super::{Input, Stall, Target, TransferManager};
@@ -16,8 +16,8 @@ use crate::units::{ByteSize, MIB};
 
 /// Large enough that a DMA's fixed cost is a few percent of it.
 const LARGEST_CHUNK: u64 = 4 * MIB;
-/// More threads than this add nothing on a PCIe 5 link.
-const MAX_THREADS: usize = 12;
+/// About what it takes to fill a PCIe 5 link.
+const MAX_THREADS: usize = 15;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct LinkOptions {
@@ -44,8 +44,11 @@ impl Link {
         pinning: Arc<Pinning>,
         options: &LinkOptions,
     ) -> Result<Self> {
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = options.threads.unwrap_or_else(|| cores().min(MAX_THREADS));
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        // One core of many is left to the driver's threads and ours, which would otherwise hold up a copier.
+        let has_cores_to_spare = cores > 4;
+        let threads =
+            options.threads.unwrap_or((cores - usize::from(has_cores_to_spare)).min(MAX_THREADS));
         if threads == 0 {
             return Err(Error::invalid("copy_threads must be at least 1"));
         }
@@ -77,13 +80,13 @@ impl Link {
             bytes_to_host: AtomicU64::new(0),
             manager,
             threads,
-            crew: Crew::default(),
+            crew: Crew::new(has_cores_to_spare),
         })
     }
 
-    /// The most that one DMA takes from staging.
-    pub fn slot_size(&self) -> u64 {
-        self.staging.slot_size
+    /// What a batch of an upload moves at least, if it moves anything and has that much.
+    pub fn least_chunk(&self) -> u64 {
+        self.staging.slot_size.min(SMALLEST_UPLOAD)
     }
 
     pub fn staging_reserved(&self) -> u64 {

@@ -25,28 +25,28 @@ pub(super) unsafe fn streaming_copy(src: &[u8], dst: *mut u8) {
 /// As for [`streaming_copy`], and `dst` is aligned to 16 bytes.
 #[cfg(target_arch = "x86_64")]
 unsafe fn copy_lines(src: &[u8], dst: *mut u8) -> usize {
-    use std::arch::x86_64::{
-        _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
-    };
+    use std::arch::x86_64::{__m128i, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm_stream_si128};
     // The hardware prefetches within a page, so reading several places at once keeps more loads in flight.
     const LANES: usize = 4;
-    const STEP: usize = 128;
+    const STEP: usize = 64;
     const AHEAD: usize = 1024;
     let lane = src.len() / LANES / STEP * STEP;
     // SAFETY: every x86-64 has SSE2. Loads and stores stay below `LANES * lane`, and prefetches
     // cannot fault. The fence orders the stores before anything that follows.
     unsafe {
         for step in (0..lane).step_by(STEP) {
-            for start in (0..LANES).map(|index| index * lane + step) {
-                let from = src.as_ptr().add(start);
+            // All loads come first. One that follows a store to the same offset in another page has to wait
+            // for it, which made copies into a `Vec` four times slower.
+            let lines: [[__m128i; STEP / 16]; LANES] = std::array::from_fn(|index| {
+                let from = src.as_ptr().add(index * lane + step);
                 _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(AHEAD).cast());
-                _mm_prefetch::<_MM_HINT_T1>(from.wrapping_add(AHEAD + 64).cast());
-                for offset in (0..STEP).step_by(16) {
-                    _mm_stream_si128(
-                        dst.add(start + offset).cast(),
-                        _mm_loadu_si128(from.add(offset).cast()),
-                    );
-                }
+                from.cast::<[__m128i; STEP / 16]>().read_unaligned()
+            });
+            for (index, line) in lines.into_iter().enumerate() {
+                let to = dst.add(index * lane + step).cast::<__m128i>();
+                line.into_iter()
+                    .enumerate()
+                    .for_each(|(part, vector)| _mm_stream_si128(to.add(part), vector));
             }
         }
         _mm_sfence();

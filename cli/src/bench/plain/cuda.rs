@@ -31,6 +31,8 @@ pub const PTX: &str = "
 
 pub struct PlainCuda {
     buffers: Vec<CudaSlice<u8>>,
+    /// Without it, each wait would have the driver's pool give all of its memory back.
+    _keeps_pool_warm: CudaSlice<u8>,
     stream: Arc<CudaStream>,
     function: sys::CUfunction,
 }
@@ -45,7 +47,8 @@ impl PlainCuda {
             let module = result::module::load_data(ptx.as_ptr().cast()).map_err(failed)?;
             result::module::get_function(module, c"accumulate".into()).map_err(failed)?
         };
-        Ok(Self { buffers: Vec::new(), stream, function })
+        let _keeps_pool_warm = stream.alloc_zeros(1).map_err(failed)?;
+        Ok(Self { buffers: Vec::new(), _keeps_pool_warm, stream, function })
     }
 
     fn finish<T>(&self, queued: Result<T, DriverError>) -> Result<T> {
