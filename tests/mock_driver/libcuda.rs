@@ -77,6 +77,7 @@ export! {
     cuDeviceGetName(name: *mut u8) { name.copy_from(c"Mock".as_ptr().cast(), 5) }
     cuDeviceGetAttribute(value: *mut i32, which: i32) { *value = (which == CONCURRENT_MANAGED_ACCESS).into() }
     cuDevicePrimaryCtxRetain(context: *mut usize, card: i32) { *context = card as usize + 1 }
+    cuCtxGetCurrent(context: *mut usize) { *context = CONTEXTS.with_borrow(|stack| stack.last().map_or(0, |&top| top)) }
     cuCtxPushCurrent_v2(context: usize) { CONTEXTS.with_borrow_mut(|stack| stack.push(context)) }
     cuCtxPopCurrent_v2() { CONTEXTS.with_borrow_mut(|stack| _ = stack.pop()) }
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize) { (*free, *total) = (free_memory(), CARD_MEMORY) }

@@ -87,6 +87,11 @@ impl Context {
 
     /// Runs `calls` with this context current, and leaves the thread's own as it was.
     pub fn enter<T>(&self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut current = null_mut();
+        // SAFETY: `current` outlives the call.
+        if unsafe { call!(cuCtxGetCurrent(&mut current)) }.is_ok() && current == self.raw.0 {
+            return calls();
+        }
         // SAFETY: the context is retained.
         unsafe { call!(cuCtxPushCurrent_v2(self.raw.0)) }?;
         let outcome = calls();

@@ -20,7 +20,7 @@ macro_rules! functions {
 functions! {
     cuInit cuDriverGetVersion cuGetErrorString
     cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetAttribute
-    cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxPushCurrent_v2 cuCtxPopCurrent_v2
+    cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxGetCurrent cuCtxPushCurrent_v2 cuCtxPopCurrent_v2
     cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2
     cuMemHostRegister_v2 cuMemHostUnregister cuMemHostAlloc cuMemFreeHost cuMemHostGetDevicePointer_v2
     cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree

@@ -73,7 +73,7 @@ impl Streams {
                 log.retire(fence, &self.timelines.progress);
             }
             match start.elapsed() < SPIN {
-                true => (0..64).for_each(|_| std::hint::spin_loop()),
+                true => (0..8).for_each(|_| std::hint::spin_loop()),
                 // The device may be threads that need this core.
                 false => std::thread::yield_now(),
             }

@@ -77,6 +77,10 @@ impl<'a> Batch<'a> {
         });
     }
 
+    pub fn window(&self) -> usize {
+        self.link.window()
+    }
+
     /// Everything before this is claimed.
     pub fn position(&self) -> u64 {
         self.position.load(Ordering::Relaxed)
@@ -94,8 +98,9 @@ impl<'a> Batch<'a> {
     /// An upload's threads share each chunk, so it needs only enough chunks to overlap with the DMA.
     pub fn next_upload_size(&self) -> Option<u64> {
         let share = power_of_two_below((self.range.end - self.range.start) / LEAST_CHUNKS);
-        Some(self.within_limits(share.max(SMALLEST_UPLOAD)))
-            .filter(|&size| size > 0 && !self.is_over())
+        // On a device with one queue, each DMA is a submission, which costs ten times as much.
+        let least = SMALLEST_UPLOAD * if self.link.streams.is_single() { 8 } else { 1 };
+        Some(self.within_limits(share.max(least))).filter(|&size| size > 0 && !self.is_over())
     }
 
     /// What a thread fills at a time: each gets a few pieces even of a short upload.

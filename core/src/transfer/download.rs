@@ -17,9 +17,6 @@ use crate::order::{Fence, Fences, HotLock, Operation, StreamId, Work};
 use crate::trace::Label;
 use crate::units::KIB;
 
-/// DMAs queued beyond the ones that threads are emptying, which keeps the link busy.
-const CHUNKS_AHEAD: usize = 4;
-
 /// A download up to this size follows a pending upload of its bytes on that stream, without a wait.
 const FOLLOWS_UPLOAD: u64 = 64 * KIB;
 
@@ -180,7 +177,7 @@ impl<'link> Download<'_, 'link> {
         batch.run(|| {
             loop {
                 let mut stall = None;
-                while stall.is_none() && shared.lock().0.len() < CHUNKS_AHEAD {
+                while stall.is_none() && shared.lock().0.len() < link.window() {
                     match batch.slot(batch.next_size(), stream)? {
                         Some(Ok((slot, range))) => request(slot, range),
                         Some(Err(cause)) => stall = Some(cause),

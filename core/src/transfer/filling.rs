@@ -14,9 +14,6 @@ use super::staging::Slot;
 use crate::error::Result;
 use crate::order::{Fence, HotLock, Streams};
 
-/// The slots that one upload fills or has in flight.
-const WINDOW: usize = 5;
-
 /// A slot, and the bytes that go through it. The last holder of its `Arc` finds it full.
 pub(super) struct Chunk<'a> {
     pub slot: Slot<'a>,
@@ -53,7 +50,7 @@ impl<'a, 'link> Filling<'a, 'link> {
             }
             let Some(size) = self.batch.next_upload_size() else { return Ok(None) };
             while state.in_flight.pop_front_if(|fence| self.streams.reached(*fence)).is_some() {}
-            let is_full = state.unqueued + state.in_flight.len() >= WINDOW;
+            let is_full = state.unqueued + state.in_flight.len() > self.batch.window();
             let stall = match state.in_flight.front() {
                 Some(&oldest) if is_full => Stall::Fence(oldest),
                 _ => match self.batch.slot(size, self.streams.upload)? {

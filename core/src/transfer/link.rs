@@ -84,6 +84,12 @@ impl Link {
         })
     }
 
+    /// How many chunks a transfer has on the link at once. More threads finish theirs less evenly, while
+    /// fewer slots stay in the cache better.
+    pub(super) fn window(&self) -> usize {
+        self.threads.div_ceil(2).clamp(4, 8)
+    }
+
     /// What a batch of an upload moves at least, if it moves anything and has that much.
     pub fn least_chunk(&self) -> u64 {
         self.staging.slot_size.min(SMALLEST_UPLOAD)
