@@ -10,7 +10,8 @@ use tensorferry::{MIB, Options};
 /// For each of the library's threads, whether it sleeps and how often it has been switched out.
 fn our_threads() -> Vec<(bool, Vec<String>)> {
     let tasks = fs::read_dir("/proc/self/task").unwrap();
-    let statuses = tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok());
+    let statuses =
+        tasks.filter_map(|task| fs::read_to_string(task.ok()?.path().join("status")).ok());
     let describe = |status: String| {
         let switches = status.lines().filter(|line| line.contains("ctxt_switches"));
         (status.contains("(sleeping)"), switches.map(String::from).collect())
@@ -29,7 +30,9 @@ fn its_threads_sleep_and_its_staging_is_bounded() {
         let is_still = |_| {
             let before = our_threads();
             std::thread::sleep(Duration::from_millis(300));
-            !before.is_empty() && before.iter().all(|(sleeps, _)| *sleeps) && before == our_threads()
+            !before.is_empty()
+                && before.iter().all(|(sleeps, _)| *sleeps)
+                && before == our_threads()
         };
         assert!((0..20).any(is_still), "{}: {:?}", info.id(), our_threads());
     }

@@ -14,8 +14,10 @@ use crate::order::{Fence, StreamId};
 use crate::portable::{HAS_THREADS, MaybeSync};
 use crate::units::{KIB, power_of_two_below};
 
-/// A share of a copy below this does not repay waking a thread.
-const SMALLEST_CHUNK: u64 = 256 * KIB;
+/// A share of a copy below this does not repay another thread.
+const SMALLEST_SHARE: u64 = 1024 * KIB;
+const SMALLEST_CHUNK: u64 = 512 * KIB;
+
 /// A DMA below this takes longer to queue than its overlap with the next chunk's copy saves.
 pub(super) const SMALLEST_UPLOAD: u64 = 128 * KIB;
 const LEAST_CHUNKS: u64 = 4;
@@ -53,7 +55,7 @@ impl<'a> Batch<'a> {
         let smallest = SMALLEST_UPLOAD.min(link.staging.slot_size);
         Self {
             link,
-            hands: (len / SMALLEST_CHUNK).clamp(1, link.threads as u64) as usize,
+            hands: (len / SMALLEST_SHARE).clamp(1, link.threads as u64) as usize,
             position: AtomicU64::new(range.start),
             range,
             deadline: (len > smallest).then(|| Instant::now() + BATCH_TIME),
@@ -92,7 +94,7 @@ impl<'a> Batch<'a> {
         let position = self.position();
         let left = self.range.end - position;
         let share = left.min(position - self.range.start) / self.hands as u64;
-        self.within_limits(power_of_two_below(share).max(2 * SMALLEST_CHUNK))
+        self.within_limits(power_of_two_below(share).max(SMALLEST_CHUNK))
     }
 
     /// An upload's threads share each chunk, so it needs only enough chunks to overlap with the DMA.
@@ -101,16 +103,6 @@ impl<'a> Batch<'a> {
         // On a device with one queue, each DMA is a submission, which costs ten times as much.
         let least = SMALLEST_UPLOAD * if self.link.streams.is_single() { 8 } else { 1 };
         Some(self.within_limits(share.max(least))).filter(|&size| size > 0 && !self.is_over())
-    }
-
-    /// What a thread fills at a time: each gets a few pieces even of a short upload.
-    pub fn piece_size(&self) -> u64 {
-        let share = (self.range.end - self.range.start) / (LEAST_CHUNKS * self.hands as u64);
-        if self.hands == 1 {
-            SMALLEST_CHUNK
-        } else {
-            power_of_two_below(share).clamp(SMALLEST_CHUNK / 4, SMALLEST_CHUNK)
-        }
     }
 
     fn within_limits(&self, size: u64) -> u64 {

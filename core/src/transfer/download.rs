@@ -162,6 +162,8 @@ impl<'link> Download<'_, 'link> {
             &mut progress.reads,
         ));
 
+        // On one queue, each further submission also slows the polling of the others.
+        let ahead = if link.streams.is_single() { 2 } else { link.window() };
         let request = |mut slot: Slot<'link>, range: Range<u64>| {
             let size = (range.end - range.start).next_multiple_of(COPY_ALIGNMENT);
             let (src, dst) = (block.part(range.start, size), slot.span.part(0, size));
@@ -177,7 +179,7 @@ impl<'link> Download<'_, 'link> {
         batch.run(|| {
             loop {
                 let mut stall = None;
-                while stall.is_none() && shared.lock().0.len() < link.window() {
+                while stall.is_none() && shared.lock().0.len() < ahead {
                     match batch.slot(batch.next_size(), stream)? {
                         Some(Ok((slot, range))) => request(slot, range),
                         Some(Err(cause)) => stall = Some(cause),

@@ -1,8 +1,8 @@
 //! Shares the filling of staging slots among a batch's threads.
 //!
 //! All threads fill the same slot, piece by piece, and whoever finishes it queues its DMA. So DMAs
-//! are large, and yet few slots are in use. Those stay in the CPU's cache, from where the device
-//! reads them, and each byte crosses the memory bus once instead of three times.
+//! are large, and yet few slots are in use. Those can stay in the CPU's cache, from where the
+//! device reads them, so that each byte crosses the memory bus once instead of three times.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -13,6 +13,9 @@ use super::batch::Batch;
 use super::staging::Slot;
 use crate::error::Result;
 use crate::order::{Fence, HotLock, Streams};
+use crate::units::KIB;
+
+const PIECE: u64 = 256 * KIB;
 
 /// A slot, and the bytes that go through it. The last holder of its `Arc` finds it full.
 pub(super) struct Chunk<'a> {
@@ -44,7 +47,7 @@ impl<'a, 'link> Filling<'a, 'link> {
         loop {
             let mut state = self.state.lock();
             if let Some((chunk, start)) = state.open.take() {
-                let end = chunk.range.end.min(start + self.batch.piece_size());
+                let end = chunk.range.end.min(start + PIECE);
                 state.open = (end < chunk.range.end).then(|| (chunk.clone(), end));
                 return Ok(Some((chunk, start..end)));
             }

@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicU64;
 use super::batch::{Batch, SMALLEST_UPLOAD};
 use super::crew::Crew;
 use super::staging::{MIN_SLOT, Staging};
+use super::stores::StoreChoice;
 use super::{Input, Stall, Target, TransferManager};
 use crate::error::{Error, Result};
 use crate::memory::{HostPool, Pinning};
@@ -35,6 +36,7 @@ pub(crate) struct Link {
     pub(super) staging: Staging,
     pub(super) threads: usize,
     pub(super) crew: Crew,
+    pub(super) stores: StoreChoice,
 }
 
 impl Link {
@@ -81,6 +83,7 @@ impl Link {
             manager,
             threads,
             crew: Crew::new(has_cores_to_spare),
+            stores: StoreChoice::new(),
         })
     }
 

@@ -14,6 +14,7 @@ mod packed;
 mod room;
 mod source;
 mod staging;
+mod stores;
 mod streaming_copy;
 mod target;
 mod upload;

@@ -8,6 +8,8 @@ use std::sync::atomic::Ordering;
 use super::batch::Batch;
 use super::filling::{Chunk, Filling};
 use super::source::Origin;
+use super::stores::{Pace, Stores};
+use super::streaming_copy::streaming_copy;
 use super::{Input, Link, Room, Runs, Stall, Target};
 use crate::backend::{COPY_ALIGNMENT, Span, Stream};
 use crate::error::{Direction, Error, Result};
@@ -15,6 +17,10 @@ use crate::memory::HostBlock;
 use crate::order::{Fences, HotLock, Operation, Work};
 use crate::pack::Job;
 use crate::trace::Label;
+use crate::units::MIB;
+
+/// A shorter upload is still in its thread's own cache when the device reads it.
+const LEAST_STREAMED: u64 = 2 * MIB;
 
 /// What an upload has done so far.
 #[derive(Default)]
@@ -171,24 +177,31 @@ impl Upload<'_> {
             return Ok(());
         }
         let Self { link, input, room, len, progress, .. } = self;
-        let batch = Batch::new(link, progress.done..len);
-        let shared = HotLock::new(progress);
+        let left = len - progress.done;
+        let (stores, most) =
+            if len < LEAST_STREAMED { (Stores::Cached, left) } else { link.stores.choose(left) };
+        let batch = Batch::new(link, progress.done..progress.done + most);
+        let shared = HotLock::new((progress, Pace::default()));
         let filling = Filling::new(&batch, &link.streams);
         batch.run(|| {
+            let mut bounce = Vec::new();
             while let Some((chunk, piece)) = filling.next_piece()? {
                 let part =
                     chunk.slot.span.part(piece.start - chunk.range.start, piece.end - piece.start);
                 // SAFETY: the piece is this thread's, and no DMA uses the slot yet.
-                input.read_at(piece.start, unsafe { part.host_bytes_mut() })?;
+                fill(
+                    unsafe { part.host_bytes_mut() },
+                    input.skip(piece.start),
+                    stores,
+                    &mut bounce,
+                )?;
                 let Some(Chunk { mut slot, range }) = Arc::into_inner(chunk) else { continue };
                 let size = (range.end - range.start).next_multiple_of(COPY_ALIGNMENT);
-                let work = shared.lock().queue_copy(
-                    link,
-                    &slot.span.part(0, size),
-                    room,
-                    range.start,
-                    None,
-                );
+                let work = {
+                    let (progress, pace) = &mut *shared.lock();
+                    pace.count(size);
+                    progress.queue_copy(link, &slot.span.part(0, size), room, range.start, None)
+                };
                 slot.used_until = Some(work.fence());
                 drop(slot);
                 filling.queued(work.fence());
@@ -197,7 +210,8 @@ impl Upload<'_> {
             Ok(())
         });
         drop(filling);
-        let progress = shared.into_inner();
+        let (progress, pace) = shared.into_inner();
+        link.stores.learn(stores, &pace);
         progress.done = batch.position();
         progress.stall = batch.end()?;
         Ok(())
@@ -262,6 +276,22 @@ impl Upload<'_> {
         self.progress.stall = others.find(|&fence| !streams.query(fence)).map(Stall::Fence);
         self.progress.stall.is_some()
     }
+}
+
+/// Fills a piece of a slot from the start of `input`.
+fn fill(piece: &mut [u8], input: Input<'_>, stores: Stores, bounce: &mut Vec<u8>) -> Result<()> {
+    let bytes = match (stores, input.in_memory().and_then(|bytes| bytes.get(..piece.len()))) {
+        (Stores::Cached, _) => return input.read_at(0, piece),
+        (Stores::Streaming, Some(bytes)) => bytes,
+        (Stores::Streaming, None) => {
+            bounce.resize(piece.len(), 0);
+            input.read_at(0, bounce)?;
+            bounce
+        }
+    };
+    // SAFETY: the two are equally long, and the exclusive borrow rules out overlap.
+    unsafe { streaming_copy(bytes, piece.as_mut_ptr()) };
+    Ok(())
 }
 
 impl fmt::Debug for Upload<'_> {
