@@ -51,3 +51,11 @@ pub fn progress(label: String, bytes: u64) -> ProgressBar {
         .with_message(label)
         .with_finish(ProgressFinish::AndClear)
 }
+
+/// The same, for work whose progress is not known.
+pub fn spinner(label: &'static str) -> ProgressBar {
+    let spinner =
+        ProgressBar::new_spinner().with_message(label).with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(std::time::Duration::from_millis(100));
+    spinner
+}

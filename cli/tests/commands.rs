@@ -179,7 +179,24 @@ fn bench_measures_and_verifies_every_row() {
     let measured = report(&["bench", "--quick", "--device", "cpu"], &[]);
     let rows = measured["rows"].as_array().unwrap();
     let names: Vec<_> = rows.iter().map(|row| row["name"].as_str().unwrap()).collect();
-    for name in ["offload_pass", "swap_packed", "swap_sparse", "swap_random", "swap_duplex"] {
+    for name in ["round_trip", "alloc_free", "launch"] {
+        assert!(names.contains(&name));
+    }
+    for name in [
+        "upload",
+        "download",
+        "download_new",
+        "download_pinned",
+        "load_file",
+        "upload_small",
+        "download_small",
+        "checksum",
+        "offload_pass",
+        "swap_packed",
+        "swap_sparse",
+        "swap_random",
+        "swap_duplex",
+    ] {
         let row = &rows[names.iter().position(|&found| found == name).unwrap()];
         assert_eq!(row["unit"], "GB/s");
         assert!(

@@ -8,7 +8,7 @@ use tensorferry::{
 };
 
 use crate::arguments::{Arguments, open};
-use crate::output::{Report, progress, table};
+use crate::output::{Report, progress, spinner, table};
 use crate::{Failure, sample};
 
 #[derive(Serialize)]
@@ -49,13 +49,17 @@ pub fn stream(
         None => sample::checkpoint()?,
     };
     let device = open(options)?;
-    arguments.traced(&device, || verify(&device, checkpoint.entries(), passes))
+    arguments.traced(&device, || verify(&device, &checkpoint, passes))
 }
 
-fn verify(device: &Device, entries: &[Entry], passes: u32) -> Result<Streamed, Failure> {
+fn verify(device: &Device, checkpoint: &Checkpoint, passes: u32) -> Result<Streamed, Failure> {
+    let entries = checkpoint.entries();
     let expected = each("reading".into(), entries, |_, entry| checksum_of_file(entry))?;
     let (tensors, load) = timed(device, || {
-        let tensors = each("loading".into(), entries, |_, entry| entry.load(device).wait())?;
+        let _bar = spinner("loading");
+        let mut by_name = checkpoint.load(device).wait()?;
+        let tensors: Vec<_> =
+            entries.iter().filter_map(|entry| by_name.remove(entry.name())).collect();
         tensors.iter().try_for_each(|tensor| tensor.ready().wait())?;
         Ok(tensors)
     })?;

@@ -101,7 +101,7 @@ impl<'a> Batch<'a> {
     pub fn next_upload_size(&self) -> Option<u64> {
         let share = power_of_two_below((self.range.end - self.range.start) / LEAST_CHUNKS);
         // On a device with one queue, each DMA is a submission, which costs ten times as much.
-        let least = SMALLEST_UPLOAD * if self.link.streams.is_single() { 8 } else { 1 };
+        let least = SMALLEST_UPLOAD * if self.link.streams.is_single() { 4 } else { 1 };
         Some(self.within_limits(share.max(least))).filter(|&size| size > 0 && !self.is_over())
     }
 

@@ -7,16 +7,20 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use smallvec::SmallVec;
+
 use super::batch::Batch;
 use super::staging::{Slot, Ticket};
 use super::{Input, Link, Stall, Target};
-use crate::backend::{COPY_ALIGNMENT, Span};
+use crate::backend::{COPY_ALIGNMENT, Piece, Span};
 use crate::error::{Direction, Error, Result};
 use crate::memory::HostBlock;
 use crate::order::{Fence, Fences, HotLock, Operation, StreamId, Work};
 use crate::trace::Label;
 use crate::units::KIB;
 
+/// The chunks of one submission, on a device with one queue.
+const GROUP: usize = 4;
 /// A download up to this size follows a pending upload of its bytes on that stream, without a wait.
 const FOLLOWS_UPLOAD: u64 = 64 * KIB;
 
@@ -111,29 +115,33 @@ impl Link {
     ) -> Work {
         let size = host.size.next_multiple_of(COPY_ALIGNMENT);
         self.bytes_to_host.fetch_add(host.size, Ordering::Relaxed);
-        self.queue_download(
-            self.streams.download,
-            &block.part(0, size),
-            &host.span().part(0, size),
-            written,
-            Some(host),
-        )
+        let piece = Piece { host: host.span().part(0, size), device: block.part(0, size) };
+        self.queue_download(self.streams.download, &[piece], written, Some(host))
     }
 
     fn queue_download(
         &self,
         stream: StreamId,
-        src: &Span,
-        dst: &Span,
+        pieces: &[Piece],
         written: Option<Work>,
         keep: Option<&Arc<HostBlock>>,
     ) -> Work {
-        let label = Label::copy("to host", src.size());
+        let label = Label::copy("to host", pieces.iter().map(|piece| piece.host.size()).sum());
         let mut operation = Operation::copy(Direction::DeviceToHost, written, label);
         operation.keep = keep.map(|block| block.clone() as _);
-        // SAFETY: a slot's fence or `keep` holds `dst` until the copy is done. The caller holds
-        // `src` still and records this read, which comes after the write that it depends on.
-        self.streams.submit(stream, operation, |s| unsafe { s.copy_to_host(src, dst) })
+        // SAFETY: a slot's fence or `keep` holds each host span until the copy is done. The caller holds
+        // the block still and records this read, which comes after the write that it depends on.
+        self.streams.submit(stream, operation, |stream| unsafe {
+            // Only a download's last piece can be ragged, and a group's pieces are in order.
+            let (last, whole) = pieces.split_last().expect("there is something to copy");
+            match (whole.is_empty(), last.host.size().is_multiple_of(Piece::ALIGNMENT)) {
+                (true, _) => stream.copy_to_host(&last.device, &last.host),
+                (false, true) => stream.gather(pieces),
+                (false, false) => stream
+                    .gather(whole)
+                    .and_then(|()| stream.copy_to_host(&last.device, &last.host)),
+            }
+        })
     }
 }
 
@@ -162,29 +170,47 @@ impl<'link> Download<'_, 'link> {
             &mut progress.reads,
         ));
 
-        // On one queue, each further submission also slows the polling of the others.
-        let ahead = if link.streams.is_single() { 2 } else { link.window() };
-        let request = |mut slot: Slot<'link>, range: Range<u64>| {
-            let size = (range.end - range.start).next_multiple_of(COPY_ALIGNMENT);
-            let (src, dst) = (block.part(range.start, size), slot.span.part(0, size));
+        // Where each DMA would be a costly submission, several share one.
+        let is_grouped = link.streams.is_single() && aligned.is_multiple_of(Piece::ALIGNMENT);
+        let (ahead, group) = if is_grouped { (GROUP, GROUP) } else { (link.window(), 1) };
+        let request = |claims: SmallVec<[(Slot<'link>, Range<u64>); GROUP]>| {
+            let piece = |(slot, range): &(Slot<'_>, Range<u64>)| {
+                let size = (range.end - range.start).next_multiple_of(COPY_ALIGNMENT);
+                Piece { host: slot.span.part(0, size), device: block.part(range.start, size) }
+            };
+            let pieces: SmallVec<[_; GROUP]> = claims.iter().map(piece).collect();
             let mut shared = shared.lock();
-            let work = link.queue_download(stream, &src, &dst, written.cloned(), None);
-            slot.used_until = Some(work.fence());
+            let work = link.queue_download(stream, &pieces, written.cloned(), None);
             shared.1.add(work.fence());
-            let start = range.start.max(offset);
-            let (skip, range) =
-                ((start - range.start) as usize, start - offset..range.end - offset);
-            shared.0.push_back(Chunk { range, skip, work, bytes: Held::Slot(slot) });
+            for (mut slot, range) in claims {
+                slot.used_until = Some(work.fence());
+                let start = range.start.max(offset);
+                let (skip, range) =
+                    ((start - range.start) as usize, start - offset..range.end - offset);
+                shared.0.push_back(Chunk {
+                    range,
+                    skip,
+                    work: work.clone(),
+                    bytes: Held::Slot(slot),
+                });
+            }
         };
         batch.run(|| {
             loop {
                 let mut stall = None;
                 while stall.is_none() && shared.lock().0.len() < ahead {
-                    match batch.slot(batch.next_size(), stream)? {
-                        Some(Ok((slot, range))) => request(slot, range),
-                        Some(Err(cause)) => stall = Some(cause),
-                        None => break,
+                    let mut claims = SmallVec::new();
+                    while stall.is_none() && claims.len() < group {
+                        match batch.slot(batch.next_size(), stream)? {
+                            Some(Ok(claim)) => claims.push(claim),
+                            Some(Err(cause)) => stall = Some(cause),
+                            None => break,
+                        }
                     }
+                    if claims.is_empty() {
+                        break;
+                    }
+                    request(claims);
                 }
                 let next = shared.lock().0.pop_front();
                 match next {

@@ -18,6 +18,9 @@ const TRIAL: u64 = RUN_UP + LEAST_TIMED + 8 * MIB;
 /// The slower way is tried again after this much, at first and at last.
 const BETWEEN_TRIALS: Range<u64> = GIB / 4..4 * GIB;
 
+/// A trial is short, and so finds the cache colder than it would become.
+const MARGIN: f64 = 1.15;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stores {
     Cached,
@@ -33,6 +36,12 @@ struct State {
     between_trials: u64,
 }
 
+impl State {
+    fn streaming_wins(&self) -> bool {
+        self.rates[1] > self.rates[0] * MARGIN
+    }
+}
+
 impl StoreChoice {
     pub fn new() -> Self {
         let between_trials = BETWEEN_TRIALS.start;
@@ -42,7 +51,7 @@ impl StoreChoice {
     /// The way for the next batch of an upload that has `left` bytes to go, and how many it may take.
     pub fn choose(&self, left: u64) -> (Stores, u64) {
         let mut state = self.0.lock();
-        let (better, other) = match state.rates[1] > state.rates[0] {
+        let (better, other) = match state.streaming_wins() {
             true => (Stores::Streaming, Stores::Cached),
             false => (Stores::Cached, Stores::Streaming),
         };
@@ -62,7 +71,11 @@ impl StoreChoice {
     fn note(&self, stores: Stores, bytes: u64, rate: f64) {
         let mut state = self.0.lock();
         state.since_trial += bytes;
+        let streaming_won = state.streaming_wins();
         state.rates[stores as usize] = rate;
+        if state.streaming_wins() != streaming_won {
+            state.between_trials = BETWEEN_TRIALS.start;
+        }
     }
 }
 
@@ -111,6 +124,6 @@ mod tests {
         let choice = StoreChoice::new();
         assert!(streamed_share(&choice, [44.0, 38.0]) < 0.04);
         assert!(streamed_share(&choice, [20.0, 38.0]) > 0.95);
-        assert!(streamed_share(&choice, [44.0, 38.0]) < 0.1);
+        assert!(streamed_share(&choice, [50.0, 38.0]) < 0.1);
     }
 }

@@ -181,6 +181,7 @@ impl Upload<'_> {
         let (stores, most) =
             if len < LEAST_STREAMED { (Stores::Cached, left) } else { link.stores.choose(left) };
         let batch = Batch::new(link, progress.done..progress.done + most);
+        let reserved = (len >= LEAST_STREAMED).then(|| link.staging.reserved());
         let shared = HotLock::new((progress, Pace::default()));
         let filling = Filling::new(&batch, &link.streams);
         batch.run(|| {
@@ -211,7 +212,10 @@ impl Upload<'_> {
         });
         drop(filling);
         let (progress, pace) = shared.into_inner();
-        link.stores.learn(stores, &pace);
+        // Pinning more staging would count against the way that happened to need it.
+        if reserved.is_some_and(|reserved| reserved == link.staging.reserved()) {
+            link.stores.learn(stores, &pace);
+        }
         progress.done = batch.position();
         progress.stall = batch.end()?;
         Ok(())
