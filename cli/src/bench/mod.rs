@@ -161,7 +161,7 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<Measured, Failu
     let options = arguments.options()?;
     let device = open(options.clone())?;
     let (size, rounds) =
-        (suitable_size(&device, settings.quick), if settings.quick { 3 } else { 7 });
+        (suitable_size(&device, settings.quick), if settings.quick { 3 } else { 9 });
     let (options, raw) = (options.device(device.id()), RawLink::open(&device, size)?);
     let bench = Bench {
         settings,

@@ -1,9 +1,11 @@
 //! Takes timings in turn, and sums them up.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use tensorferry::Result;
+
+const ROW_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Serialize)]
 pub struct Row {
@@ -64,12 +66,18 @@ impl Samples {
     }
 }
 
-/// Runs `round`, which takes `N` measurements, `rounds` times.
+/// Runs `round`, which takes `N` measurements, `rounds` times, or fewer if they are slow.
 pub fn sample<const N: usize>(
     rounds: usize,
     mut round: impl FnMut() -> Result<[f64; N]>,
 ) -> Result<[Samples; N]> {
-    let taken = (0..rounds).map(|_| round()).collect::<Result<Vec<_>>>()?;
+    let (start, mut taken) = (Instant::now(), Vec::new());
+    // An odd number has a median.
+    while taken.len() < rounds
+        && !(taken.len() >= 3 && taken.len() % 2 == 1 && start.elapsed() > ROW_TIME)
+    {
+        taken.push(round()?);
+    }
     Ok(std::array::from_fn(|column| {
         let mut samples: Vec<_> = taken.iter().map(|round| round[column]).collect();
         samples.sort_by(f64::total_cmp);

@@ -61,7 +61,8 @@ async fn attempt(context: &mut LaunchContext<'_>) -> Result<Option<Tree<Tensor>>
         deciding_step = Some((index, steps.acquire(index).await?));
         steps.check_memory(rest.clone())?;
     }
-    let Some(promise) = commit(context, &steps, &watched, &donations, deciding_step)? else {
+    let Commit::Done(promise) = commit(context, &steps, &watched, &donations, deciding_step)?
+    else {
         return Ok(None);
     };
     let results = steps.computation.0.results.map(|&place| kept(&steps, place));
@@ -121,15 +122,20 @@ async fn take_donations(context: &LaunchContext<'_>, steps: &mut Steps) -> Resul
     Ok(donations)
 }
 
-/// Queues the deciding step and publishes the run's updates, with its variables locked. `None` if
-/// they have changed. Otherwise it holds the promise for the steps that are left, if any are.
+enum Commit {
+    /// It holds the promise for the steps that are left, if any are.
+    Done(Option<Promise>),
+    VariablesChanged,
+}
+
+/// Queues the deciding step and publishes the run's updates, with its variables locked.
 fn commit(
     context: &mut LaunchContext<'_>,
     steps: &Steps,
     watched: &[(Variable, u64)],
     donations: &[Donation],
     deciding_step: Option<(usize, Pins)>,
-) -> Result<Option<Option<Promise>>> {
+) -> Result<Commit> {
     let mut locked = Locked::new(variables(context));
     // Another thread may have taken a snapshot since, or queued a read of one.
     let is_still_sole = |donation: &Donation| {
@@ -141,12 +147,12 @@ fn commit(
     let is_current =
         watched.iter().all(|(variable, version)| locked.state(variable).version == *version);
     if !is_current || !donations.iter().all(is_still_sole) {
-        return Ok(None);
+        return Ok(Commit::VariablesChanged);
     }
     let mut promise = None;
     if let Some((index, mut pins)) = deciding_step {
         if !watched.is_empty() && !pins.refresh() {
-            return Ok(None);
+            return Ok(Commit::VariablesChanged);
         }
         steps.submit(index, pins)?;
         // The owner of a `TensorMut` may write it next, so later steps that only read it count too.
@@ -168,5 +174,5 @@ fn commit(
             **donor = kept(steps, donation.place);
         }
     }
-    Ok(Some(promise))
+    Ok(Commit::Done(promise))
 }

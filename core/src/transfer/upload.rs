@@ -190,12 +190,8 @@ impl Upload<'_> {
                 let part =
                     chunk.slot.span.part(piece.start - chunk.range.start, piece.end - piece.start);
                 // SAFETY: the piece is this thread's, and no DMA uses the slot yet.
-                fill(
-                    unsafe { part.host_bytes_mut() },
-                    input.skip(piece.start),
-                    stores,
-                    &mut bounce,
-                )?;
+                let bytes = unsafe { part.host_bytes_mut() };
+                fill(bytes, input.skip(piece.start), stores, &mut bounce)?;
                 let Some(Chunk { mut slot, range }) = Arc::into_inner(chunk) else { continue };
                 let size = (range.end - range.start).next_multiple_of(COPY_ALIGNMENT);
                 let work = {
