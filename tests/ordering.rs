@@ -166,3 +166,35 @@ fn a_download_whose_slot_was_taken_still_gets_its_bytes() {
     noisy(&rig.device, MIB, 2);
     assert!(download.wait().unwrap() == bytes);
 }
+
+#[test]
+fn a_batch_takes_no_block_that_a_kernel_still_uses() {
+    let rig = Rig::new(Options::new().budget(MIB));
+    let sources: Vec<_> = (0..4).map(|seed| noisy(&rig.device, 64 * KIB, seed).0).collect();
+    let gate = rig.hold(Call::OnDevice);
+    let _copies: Vec<_> = sources.iter().map(|source| source.copy().wait().unwrap()).collect();
+    drop(sources);
+    let bytes = noise(64 * KIB, 9);
+    let slices = vec![tensorferry::HostSlice::new(&bytes, [64 * KIB]).unwrap(); 12];
+    let mut upload = rig.device.upload_many(&slices);
+    assert_waits(&mut upload);
+    // Those that found idle memory have not waited for the others.
+    assert_eq!(rig.device.stats().bytes_to_device, (4 + 8) * 64 * KIB);
+    drop(gate);
+    upload.wait().unwrap().iter().for_each(|tensor| assert_holds(tensor, &bytes));
+}
+
+#[test]
+fn a_batch_that_waits_for_a_kernel_holds_no_host_memory_and_brings_nothing_back() {
+    let rig = Rig::new(Options::new());
+    let (source, bytes) = noisy(&rig.device, 64 * KIB, 1);
+    let gate = rig.hold(Call::OnDevice);
+    let tensors = [source.copy().wait().unwrap().freeze(), source];
+    let mut download = rig.device.download_many(&tensors);
+    assert_waits(&mut download);
+    assert_eq!(rig.device.stats().host_live, 0);
+    tensors[1].evict().wait().unwrap();
+    drop(gate);
+    assert!(download.wait().unwrap().iter().all(|host| host.as_bytes() == bytes));
+    assert!(!tensors[1].is_on_device());
+}

@@ -80,6 +80,27 @@ impl Program<'_> {
             20 | 21 => tensor.rows(range.start as u64..range.end as u64).wait().map(|rows| {
                 assert!(rows.to_bytes().wait().unwrap() == model[range]);
             }),
+            25 => {
+                let all = || self.tensors.iter();
+                device.download_many(all().map(|(tensor, _)| tensor)).wait().map(|hosts| {
+                    assert!(
+                        hosts.iter().zip(all()).all(|(host, (_, model))| host.as_bytes() == model)
+                    )
+                })
+            }
+            26 => {
+                let parts = || model[range.clone()].chunks(9001);
+                let sources = parts().map(|part| (part, DType::U8, [part.len()]));
+                device.load_many(sources).wait().map(|tensors| {
+                    assert!(
+                        tensors.iter().zip(parts()).all(|(tensor, part)| tensor
+                            .to_bytes()
+                            .wait()
+                            .unwrap()
+                            == part)
+                    )
+                })
+            }
             22..25 => {
                 assert!(tensor.to_bytes().wait().unwrap() == model);
                 Ok(())

@@ -45,8 +45,11 @@ impl PieceCopier {
         direction: Direction,
     ) -> Result<Vec<&'a Piece>> {
         let (mut mapping, mut small, mut others) = (Mapping::default(), Vec::new(), Vec::new());
+        // DMAs need no kernel, so they also stand in for one that does not load.
+        let function = (pieces.len() >= LEAST_PIECES).then(|| self.0.function(c"copy_pieces").ok());
+        let Some(function) = function.flatten() else { return Ok(pieces.iter().collect()) };
         for piece in pieces {
-            let is_small = pieces.len() >= LEAST_PIECES && piece.host.size() <= LARGEST_PIECE;
+            let is_small = piece.host.size() <= LARGEST_PIECE;
             match is_small.then(|| mapping.address_of(&piece.host)).flatten() {
                 Some(host) => small.push((host, &piece.device)),
                 None => others.push(piece),
@@ -67,9 +70,7 @@ impl PieceCopier {
             let mut arguments: [*mut c_void; 2] =
                 [(&raw mut list).cast(), (&raw mut shares).cast()];
             // SAFETY: the arguments match the kernel, which copies exactly the pieces.
-            unsafe {
-                built_in::launch(self.0.function(c"copy_pieces")?, blocks, stream, &mut arguments)
-            }?;
+            unsafe { built_in::launch(function, blocks, stream, &mut arguments) }?;
         }
         Ok(others)
     }

@@ -1,6 +1,6 @@
 //! Loops over more than the budget, by the bytes that they move.
 
-use tensorferry_core::{DType, Device, KIB, MIB, Options, Pack, Tensor, crc32c};
+use tensorferry_core::{DType, Device, MIB, Options, Pack, Tensor, crc32c};
 
 use crate::Subject;
 use crate::check::*;
@@ -206,7 +206,7 @@ async fn threads_with_cycles_of_their_own_all_finish(subject: &Subject) -> Verdi
     let device = open(subject, 2 * MIB).await?;
     on_threads(3, |_| {
         futures_lite::future::block_on(async {
-            let mut tensors = numbered(&device, 12, 128 * KIB, false).await?;
+            let mut tensors = numbered(&device, 12, MIB / 8, false).await?;
             for _ in 0..10 {
                 for tensor in &mut tensors {
                     add(subject, tensor, 1).await?;

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::entry::{Backup, Entry, Memory, Resident};
+use super::entry::{Backup, Entry, Memory, Motion, Resident};
+use super::pins::{Pinned, Pins};
 use super::table::Content;
-use super::{Access, Storage, Swap};
+use super::{Storage, Swap};
 use crate::backend::{Piece, Span};
 use crate::error::{Direction, Result};
 use crate::memory::{Allocation, Block, HostBlock};
@@ -73,9 +74,9 @@ impl Drop for Claim<'_> {
 
 /// What one batch of uploads has done.
 pub(crate) enum Batched {
-    /// It has made this many of the tensors, maybe none, and the next batch may have to wait.
+    /// It has made some of the tensors, and the next batch may have to wait.
     Made(Option<Stall>),
-    /// The first tensor has to go by itself: it is large, empty or alone, or there is no room.
+    /// The first tensor has to go by itself: it is large, empty or alone, or has to wait for room.
     Nothing,
 }
 
@@ -113,6 +114,9 @@ impl Swap {
 
         // One that the batch has only begun is made anew by the next.
         let whole = &incoming[..ends.partition_point(|&end| end <= progress.done)];
+        if whole.is_empty() {
+            return Ok(Batched::Nothing);
+        }
         link.bytes_to_device
             .fetch_add(whole.iter().map(|member| member.layout.size()).sum(), Ordering::Relaxed);
         let (mut table, origin) =
@@ -139,7 +143,11 @@ impl Swap {
         let (streams, mut table) = (&self.link.streams, self.lock());
         table.totals.pins += 1;
         for size in incoming.iter().take(MAX_MEMBERS).map(|member| member.layout.size()) {
-            if !self.is_member(size) || runs.len() >= MAX_BYTES || table.is_draining {
+            if !self.is_member(size)
+                || runs.len() >= MAX_BYTES
+                || table.is_draining
+                || size > table.pool.largest_block()
+            {
                 break;
             }
             let size = table.pool.rounded(size);
@@ -148,6 +156,11 @@ impl Swap {
             else {
                 break;
             };
+            // It would hold up the whole batch, and a busy device could do so on every attempt.
+            if earlier.iter().any(|fence| fence.stream != streams.upload && !streams.query(fence)) {
+                table.pool.free(block, earlier, streams);
+                break;
+            }
             uses.merge(&earlier);
             runs.push(&block.span, size);
             ends.push(runs.len());
@@ -163,93 +176,94 @@ impl Swap {
         tensors: &[&Storage],
     ) -> Vec<Option<Arc<HostBlock>>> {
         let mut hosts = vec![None; tensors.len()];
-        let is_wanted = |entry: &Entry| {
-            entry.resident.is_some()
-                && !(entry.is_fixed() || entry.blank || entry.promised)
-                && !matches!(entry.host, Some(Backup::Raw(_)))
-        };
-        let wanted: Vec<_> = {
-            let table = self.lock();
-            (0..tensors.len())
-                .filter(|&index| {
-                    self.is_member(tensors[index].size) && is_wanted(&table[tensors[index].key.id])
-                })
-                .collect()
-        };
-        let largest = wanted.iter().map(|&index| tensors[index].size).max().unwrap_or(1);
-        for batch in wanted
-            .chunks(MAX_MEMBERS.min((MAX_BYTES / largest) as usize))
-            .filter(|batch| batch.len() > 1)
-        {
-            let members: Vec<_> = batch.iter().map(|&index| tensors[index]).collect();
-            match self.download_batch(&members).await {
-                Ok(blocks) => {
-                    batch.iter().zip(blocks).for_each(|(&index, block)| hosts[index] = Some(block))
-                }
-                Err(error) => log::debug!("{} tensors go one by one: {error}", batch.len()),
+        let small: Vec<_> =
+            (0..tensors.len()).filter(|&index| self.is_member(tensors[index].size)).collect();
+        let largest = small.iter().map(|&index| tensors[index].size).max().unwrap_or(1);
+        for batch in small.chunks(MAX_MEMBERS.min((MAX_BYTES / largest) as usize)) {
+            let (members, pins) = self.pin_for_gathering(tensors, batch).await;
+            if members.is_empty() {
+                continue;
+            }
+            match self.tasks.spawn(gather(pins)).await {
+                Ok(blocks) => members
+                    .into_iter()
+                    .zip(blocks)
+                    .for_each(|(index, block)| hosts[index] = Some(block)),
+                Err(error) => log::debug!("{} tensors go one by one: {error}", members.len()),
             }
         }
         hosts
     }
 
-    /// Host copies of the first `members`, as far as the host has room that the device can write.
-    async fn download_batch(self: &Arc<Self>, members: &[&Storage]) -> Result<Vec<Arc<HostBlock>>> {
-        let (link, streams) = (&self.link, &self.link.streams);
-        self.follow_available_memory();
-        // A driver copies to ordinary memory inside the call, so that goes through staging.
-        let allocate = |member: &&Storage| {
-            link.host
-                .try_allocate(member.size)
-                .ok()?
-                .filter(|host| host.pinned || streams.is_single())
-        };
-        let hosts = Arc::new(members.iter().map_while(allocate).collect::<Vec<_>>());
-        let needs: Vec<_> =
-            members[..hosts.len()].iter().map(|&member| (member, Access::Read)).collect();
-        if needs.is_empty() {
-            return Ok(Vec::new());
-        }
+    /// Those of a batch that have to be downloaded, once they are written. They leave as any tensor does.
+    async fn pin_for_gathering(
+        self: &Arc<Self>,
+        tensors: &[&Storage],
+        batch: &[usize],
+    ) -> (Vec<usize>, Pins) {
         // The host does the waiting. On the download stream, it would hold up every other download.
-        let mut writes = Fences::default();
+        let (streams, mut writes) = (&self.link.streams, Fences::default());
         {
             let table = self.lock();
-            members
-                .iter()
-                .filter_map(|member| table[member.key.id].last_write())
-                .for_each(|work| writes.add(work.fence()));
+            let last_writes =
+                batch.iter().filter_map(|&index| table[tensors[index].key.id].last_write());
+            last_writes.for_each(|work| writes.add(work.fence()));
         }
         while let Some(fence) = streams.first_pending(&writes).filter(|_| !streams.is_single()) {
             streams.wait(fence).await;
         }
-
-        let work = {
-            let mut pins = self.acquire(&needs, streams.download).await?;
-            pins.is_use = false;
-            let mut pieces: Vec<Piece> = Vec::with_capacity(hosts.len());
-            for (member, host) in members.iter().zip(&*hosts) {
-                let device = pins.block(member).expect("a member has bytes");
-                add_piece(&mut pieces, host.span(), device, member.size);
-            }
-            let bytes = hosts.iter().map(|host| host.size).sum();
-            let operation =
-                Operation::copy(Direction::DeviceToHost, None, Label::copy("gather", bytes));
-            link.bytes_to_host.fetch_add(bytes, Ordering::Relaxed);
-            // SAFETY: the blocks are pinned, and the operation keeps the hosts, which nobody reads yet.
-            pins.submit(streams.download, operation.keeping(&hosts), |stream| unsafe {
-                stream.gather(&pieces)
-            })
+        let is_wanted = |entry: &Entry| {
+            entry.resident.is_some()
+                && entry.motion == Motion::Still
+                && !(entry.is_fixed() || entry.blank || entry.promised)
+                && !matches!(entry.host, Some(Backup::Raw(_)))
+                && entry.failure.is_none()
+                && entry.last_write().is_none_or(|work| {
+                    work.check().is_ok() && (streams.is_single() || streams.reached(work.fence()))
+                })
         };
-        streams.finish(&work).await?;
-        let mut table = self.lock();
-        for (member, host) in members.iter().zip(&*hosts) {
-            let replaced = table.update(member.key.id, |entry| {
-                entry.stays_raw = true;
-                entry.store_unless_failed(Backup::Raw(host.clone()))
-            });
-            table.deferred.garbage.extend(replaced);
+        let (mut table, mut members, mut items) =
+            (self.lock(), Vec::new(), Vec::with_capacity(batch.len()));
+        for &index in batch {
+            let id = tensors[index].key.id;
+            if is_wanted(&table[id]) {
+                items.push(table.update(id, |entry| Pinned::for_saving(id, entry)));
+                members.push(index);
+            }
         }
-        Ok(hosts.to_vec())
+        (members, Pins::new(self, items))
     }
+}
+
+/// Saves the first of the tensors, as far as the host has room that the device can write.
+async fn gather(mut pins: Pins) -> Result<Vec<Arc<HostBlock>>> {
+    let swap = pins.swap.clone();
+    let (link, streams) = (&swap.link, &swap.link.streams);
+    swap.follow_available_memory();
+    // A driver copies to ordinary memory inside the call, so that goes through staging.
+    let allocate = |item: &Pinned| {
+        link.host.try_allocate(item.size).ok()?.filter(|host| host.pinned || streams.is_single())
+    };
+    let hosts = Arc::new(pins.items.iter().map_while(allocate).collect::<Vec<_>>());
+    let mut pieces = Vec::with_capacity(hosts.len());
+    for (item, host) in pins.items.iter().zip(&*hosts) {
+        add_piece(&mut pieces, host.span(), &item.block, item.size);
+    }
+    if pieces.is_empty() {
+        return Ok(Vec::new());
+    }
+    let bytes = hosts.iter().map(|host| host.size).sum();
+    let operation = Operation::copy(Direction::DeviceToHost, None, Label::copy("gather", bytes));
+    link.bytes_to_host.fetch_add(bytes, Ordering::Relaxed);
+    // SAFETY: the blocks are pinned, and the operation keeps the hosts, which nobody reads yet.
+    let work = pins.submit(streams.download, operation.keeping(&hosts), |stream| unsafe {
+        stream.gather(&pieces)
+    });
+    streams.finish(&work).await?;
+    for (item, host) in pins.items.iter_mut().zip(&*hosts) {
+        item.record_save(Some(Backup::Raw(host.clone())), false, true);
+    }
+    Ok(hosts.to_vec())
 }
 
 /// Adds a copy of `size` bytes and their padding, as part of the last where both sides go on from it.

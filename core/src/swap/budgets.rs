@@ -135,7 +135,7 @@ impl Swap {
                     );
                     return Err(Error::new(ErrorKind::FullNow, message));
                 }
-                can_relieve = host.usage().reserved() <= budget || self.relieve_host().await?;
+                can_relieve = host.usage().reserved() <= budget || self.relieve_host(false).await?;
             }
             Ok(())
         };

@@ -28,7 +28,7 @@ enum Relief {
 }
 
 impl Table {
-    fn relieve_host(&mut self) -> Relief {
+    fn relieve_host(&mut self, for_seeker: bool) -> Relief {
         self.start_ranking();
         let ranking = &self.rankings().expect("ranking has started").host;
         let outlook = self.outlook().map(|outlook| Outlook { frontier: outlook.cursor, ..outlook });
@@ -42,7 +42,7 @@ impl Table {
             // Departures that are looking for room themselves would wait for each other.
             let is_busy = self.spills > 0
                 || self.totals.arriving > 0
-                || self.totals.departures > self.seekers;
+                || self.totals.departures > if for_seeker { self.seekers } else { 0 };
             return if is_busy { Relief::Wait(self.epoch) } else { Relief::Nothing(self.epoch) };
         };
         drop(candidates);
@@ -124,7 +124,7 @@ impl Swap {
             Seeker { swap: self, permit: None }
         };
         seeker.permit = Some(self.seeking.acquire().await);
-        Ok(self.allocate_host(size).await?.map_err(|no_room| (no_room, seeker)))
+        Ok(self.make_host_room(size, true).await?.map_err(|no_room| (no_room, seeker)))
     }
 
     /// A block that needs no other to leave the host.
@@ -135,6 +135,14 @@ impl Swap {
 
     /// A block of host memory, for which others may leave. The inner error says that there is no room.
     pub async fn allocate_host(self: &Arc<Self>, size: u64) -> Result<Result<Arc<HostBlock>>> {
+        self.make_host_room(size, false).await
+    }
+
+    async fn make_host_room(
+        self: &Arc<Self>,
+        size: u64,
+        for_seeker: bool,
+    ) -> Result<Result<Arc<HostBlock>>> {
         let mut is_exhausted = false;
         loop {
             let refusal = match self.try_allocate_host(size) {
@@ -144,18 +152,18 @@ impl Swap {
             if is_exhausted || size > self.link.host.usage().budget {
                 return Ok(Err(refusal.unwrap_or_else(|| self.host_is_full(size))));
             }
-            is_exhausted = !self.relieve_host().await?;
+            is_exhausted = !self.relieve_host(for_seeker).await?;
         }
     }
 
     /// Takes one step towards more room. After `false`, there is no further one.
-    pub(super) async fn relieve_host(self: &Arc<Self>) -> Result<bool> {
+    pub(super) async fn relieve_host(self: &Arc<Self>, for_seeker: bool) -> Result<bool> {
         let streams = &self.link.streams;
         let (mut settled_at, mut looks) = (None, 0);
         loop {
             // Finished copies hold on to their host memory until they are retired.
             streams.retire_all();
-            let relief = self.lock().relieve_host();
+            let relief = self.lock().relieve_host(for_seeker);
             match relief {
                 Relief::Freed => {}
                 Relief::Spill(key, copy, size) => {

@@ -34,7 +34,7 @@ enum Outcome {
     Saved {
         backup: Option<Backup>,
         evicted: bool,
-        tried_packing: bool,
+        stays_raw: bool,
     },
 }
 
@@ -124,8 +124,8 @@ impl Pinned {
         (self.written, self.outcome) = (work, Outcome::Filled(host));
     }
 
-    pub fn record_save(&mut self, backup: Option<Backup>, evicted: bool, tried_packing: bool) {
-        self.outcome = Outcome::Saved { backup, evicted, tried_packing };
+    pub fn record_save(&mut self, backup: Option<Backup>, evicted: bool, stays_raw: bool) {
+        self.outcome = Outcome::Saved { backup, evicted, stays_raw };
     }
 
     fn release(self, table: &mut Table, spared_until: Option<Instant>) {
@@ -154,8 +154,8 @@ impl Pinned {
                     (entry.failure, entry.swapped_out) = (None, false);
                     outdated.extend(entry.outdate());
                 }
-                Outcome::Saved { backup, evicted, tried_packing } => {
-                    entry.stays_raw |= tried_packing && !matches!(backup, Some(Backup::Packed(_)));
+                Outcome::Saved { backup, evicted, stays_raw } => {
+                    entry.stays_raw |= stays_raw && !matches!(backup, Some(Backup::Packed(_)));
                     outdated.extend(backup.and_then(|backup| entry.store_unless_failed(backup)));
                     if evicted {
                         entry.give_up_block();
@@ -176,7 +176,7 @@ impl Pinned {
 /// An operation's tensors, each with a block that stays in place until this is dropped.
 pub(crate) struct Pins {
     pub(super) swap: Arc<Swap>,
-    /// Sorted by id.
+    /// An operation's are sorted by id.
     pub(super) items: PinnedSet,
     /// Whether the history is to learn of it.
     pub(super) is_use: bool,
