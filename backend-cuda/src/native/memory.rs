@@ -63,6 +63,17 @@ unsafe impl Allocator for DeviceAllocator {
     }
 }
 
+/// The owner of a pinned region, by which one is told from ordinary memory.
+pub(crate) struct Pinned {
+    _release: Box<dyn Send + Sync>,
+}
+
+impl Pinned {
+    fn until_dropped(release: impl Send + Sync + 'static) -> Self {
+        Self { _release: Box::new(release) }
+    }
+}
+
 pub(crate) struct PinnedAllocator(pub Arc<Context>);
 
 impl PinnedAllocator {
@@ -86,8 +97,9 @@ impl PinnedAllocator {
         self.0.enter(|| unsafe { call!(cuMemHostRegister_v2(raw.0, size as usize, flags)) })?;
         // SAFETY: this runs once, after the region's last use.
         let unregister = move || unsafe { call!(cuMemHostUnregister({ raw }.0)) };
+        let owner = Pinned::until_dropped((Release(self.0.clone(), unregister), pages));
         // SAFETY: the pages are zeroed host memory, and the owner drops them last.
-        Ok(unsafe { Region::on_host(start, size, (Release(self.0.clone(), unregister), pages)) })
+        Ok(unsafe { Region::on_host(start, size, owner) })
     }
 
     fn allocate_in_driver(&self, size: u64) -> Result<Region> {
@@ -102,7 +114,7 @@ impl PinnedAllocator {
         unsafe {
             start.write_bytes(0, size as usize);
             let free = move || call!(cuMemFreeHost({ raw }.0));
-            Ok(Region::on_host(start, size, Release(self.0.clone(), free)))
+            Ok(Region::on_host(start, size, Pinned::until_dropped(Release(self.0.clone(), free))))
         }
     }
 }

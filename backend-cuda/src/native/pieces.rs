@@ -10,6 +10,7 @@ use tensorferry_core::{Direction, KIB, Result};
 use super::built_in::{self, BuiltIn, THREADS};
 use super::context::Context;
 use super::driver::call;
+use super::memory::Pinned;
 
 const PTX: &str = concat!(include_str!("../../kernels/pieces.ptx"), "\0");
 /// As many as 4 KiB of kernel arguments hold.
@@ -81,8 +82,9 @@ impl PieceCopier {
 struct Mapping(Option<(u64, Option<u64>)>);
 
 impl Mapping {
-    /// `None` for memory that is not pinned.
+    /// `None` for memory that this backend has not pinned.
     fn address_of(&mut self, span: &Span) -> Option<u64> {
+        span.region().owner::<Pinned>()?;
         let region = span.address() - span.offset();
         if self.0.is_none_or(|(known, _)| known != region) {
             let (start, mut mapped) = (span.region().span().host_pointer()?.cast(), 0);

@@ -161,7 +161,7 @@ async fn the_next_tensor_is_prefetched_unless_that_is_off(subject: &Subject) -> 
         let (tensors, mut missed) = (numbered(&device, 16, MIB, false).await?, 0);
         for (tensor, step) in tensors.iter().cycle().zip(0..64) {
             missed += u32::from(step >= 48 && !tensor.is_on_device());
-            drop(tensor.lease().await?);
+            tensor.lease().await?.tensor().ready().await?;
         }
         ensure_eq!(
             (missed, device.stats().prefetches > 0),
