@@ -9,7 +9,7 @@ use super::table::Content;
 use super::{Storage, Swap};
 use crate::backend::{Piece, Span};
 use crate::error::{Direction, Result};
-use crate::memory::{Allocation, Block, HostBlock};
+use crate::memory::{Block, HostBlock};
 use crate::order::{Fences, Operation};
 use crate::shape::Layout;
 use crate::trace::Label;
@@ -143,26 +143,17 @@ impl Swap {
         let (streams, mut table) = (&self.link.streams, self.lock());
         table.totals.pins += 1;
         for size in incoming.iter().take(MAX_MEMBERS).map(|member| member.layout.size()) {
-            if !self.is_member(size)
-                || runs.len() >= MAX_BYTES
-                || table.is_draining
-                || size > table.pool.largest_block()
-            {
+            if !self.is_member(size) || runs.len() >= MAX_BYTES {
                 break;
             }
-            let size = table.pool.rounded(size);
-            let Allocation::Made(block, earlier) =
-                table.pool.allocate(size, streams.upload, streams)
-            else {
-                break;
-            };
+            let Some((block, earlier)) = table.take_free_block(size, streams.upload) else { break };
             // It would hold up the whole batch, and a busy device could do so on every attempt.
             if earlier.iter().any(|fence| fence.stream != streams.upload && !streams.query(fence)) {
                 table.pool.free(block, earlier, streams);
                 break;
             }
             uses.merge(&earlier);
-            runs.push(&block.span, size);
+            runs.push(&block.span, table.pool.rounded(size));
             ends.push(runs.len());
             blocks.push(block);
         }

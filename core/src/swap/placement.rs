@@ -10,8 +10,8 @@ use super::pins::{Access, Pinned, PinnedSet};
 use super::saving::Departure;
 use super::table::{EntryId, Table};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Allocation;
-use crate::order::{Fence, StreamId, Work};
+use crate::memory::{Allocation, Block};
+use crate::order::{Fence, Fences, StreamId, Work};
 
 /// Sorted by id, with no id twice.
 pub(super) type Needs = [(EntryId, Access)];
@@ -268,6 +268,17 @@ impl Table {
             }
             Allocation::Full(refusal) => Err(Failure::Exhausted(refusal)),
             Allocation::Later(fence) => Err(Failure::Obstacle(Obstacle::Fence(fence))),
+        }
+    }
+
+    /// A block for a tensor that has no entry yet, with its earlier uses, if that needs no eviction.
+    pub fn take_free_block(&mut self, size: u64, stream: StreamId) -> Option<(Block, Fences)> {
+        if self.is_draining || !(1..=self.pool.largest_block()).contains(&size) {
+            return None;
+        }
+        match self.pool.allocate(self.pool.rounded(size), stream, &self.streams) {
+            Allocation::Made(block, uses) => Some((block, uses)),
+            Allocation::Full(_) | Allocation::Later(_) => None,
         }
     }
 

@@ -8,7 +8,7 @@ use super::saving::Purpose;
 use super::table::{Content, Key};
 use super::{Access, Swap};
 use crate::error::Result;
-use crate::memory::{Allocation, HostBlock};
+use crate::memory::HostBlock;
 use crate::shape::Layout;
 use crate::transfer::{DownloadProgress, Target};
 
@@ -29,19 +29,9 @@ impl Storage {
     /// Blank storage on the device, if that has room now.
     pub fn with_free_block(swap: &Arc<Swap>, layout: &Layout) -> Option<Self> {
         let (size, streams) = (layout.size(), &swap.link.streams);
+        streams.check_alive().ok()?;
         let mut table = swap.lock();
-        if size == 0
-            || size > table.pool.largest_block()
-            || table.is_draining
-            || streams.check_alive().is_err()
-        {
-            return None;
-        }
-        let rounded = table.pool.rounded(size);
-        let Allocation::Made(block, uses) = table.pool.allocate(rounded, streams.compute, streams)
-        else {
-            return None;
-        };
+        let (block, uses) = table.take_free_block(size, streams.compute)?;
         let resident = Resident { memory: Memory::Pooled(block), uses, written: None };
         let key = table.insert_resident(layout, resident, Content::Blank);
         Some(Self { swap: swap.clone(), size, key })

@@ -52,13 +52,13 @@ pub(super) struct Batch<'a> {
 impl<'a> Batch<'a> {
     pub fn new(link: &'a Link, range: Range<u64>) -> Self {
         let len = range.end - range.start;
-        let smallest = SMALLEST_UPLOAD.min(link.staging.slot_size);
+
         Self {
             link,
             hands: (len / SMALLEST_SHARE).clamp(1, link.threads as u64) as usize,
             position: AtomicU64::new(range.start),
             range,
-            deadline: (len > smallest).then(|| Instant::now() + BATCH_TIME),
+            deadline: (len > link.least_chunk()).then(|| Instant::now() + BATCH_TIME),
             stopped: AtomicBool::new(false),
             outcome: Mutex::new(Ok(None)),
         }
