@@ -26,7 +26,9 @@ fn stream(flags: &[&str]) -> (f64, Vec<f64>) {
 #[ignore = "needs the model"]
 fn under_192_mib_a_pass_moves_at_most_three_fifths_of_it() {
     let (size, passes) = stream(&["--budget", "192MiB", "--pack", "off"]);
-    assert!(passes[1..].iter().all(|&moved| moved <= 0.6 * size), "{passes:?}");
+    assert!(passes.iter().all(|&moved| moved <= 0.6 * size), "{passes:?}");
+    // The embedding is a fifth of the model, and must not leave for a small tensor.
+    assert!(passes[1..].iter().all(|&moved| moved <= 0.4 * size), "{passes:?}");
 }
 
 #[test]

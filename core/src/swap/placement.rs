@@ -222,7 +222,8 @@ impl Table {
             }
             // The plan's buffer is for the plan's own tensors, even for one that comes out of turn.
             let is_planned = self[id].rank.role != Role::Unplanned && self.outlook().is_some();
-            match self.victim(is_planned) {
+            let victim = self.victim(is_planned);
+            match victim.map(|(victim, reason)| (self.in_proportion(victim, to_come), reason)) {
                 Some((victim, _))
                     if is_planned
                         && self[victim].rank.role == Role::Kept

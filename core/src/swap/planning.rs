@@ -11,6 +11,9 @@ const TOLERANCE: u64 = 32;
 /// Or until requests have taken this fraction from the tensors that it keeps.
 const MAX_DEMOTED: u64 = 8;
 
+/// A kept tensor of more than this many times a request does not leave for it, if another can.
+const MAX_OVERSHOOT: u64 = 8;
+
 #[derive(Default)]
 pub(super) struct Planning {
     planned: Vec<Key>,
@@ -74,6 +77,17 @@ impl Table {
     pub fn discard_plan(&mut self) {
         let planned = std::mem::take(&mut self.planning.planned);
         self.planning = Planning { planned, has_strayed: true, ..Planning::default() };
+    }
+
+    /// The victim, or in place of a kept one that dwarfs the `wanted` bytes, a smaller kept one. Whichever
+    /// leaves streams from then on, so its size is paid on every lap.
+    pub fn in_proportion(&self, victim: EntryId, wanted: u64) -> EntryId {
+        let is_fitting = |id: &EntryId| self[*id].size / MAX_OVERSHOOT <= wanted;
+        if self[victim].rank.role != Role::Kept || is_fitting(&victim) {
+            return victim;
+        }
+        let kept = || self.rankings().into_iter().flat_map(|rankings| rankings.device.kept());
+        kept().find(is_fitting).or_else(|| kept().min_by_key(|&id| self[id].size)).unwrap_or(victim)
     }
 
     /// A request has to evict this tensor, so the plan had no room for it, or has fetched it too early.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::swap::table::EntryId;
 
-/// So many streamed tensors are looked at for one whose kernel has likely ended.
+/// So many tensors are looked at for a better victim than the first.
 const PROBES: usize = 64;
 
 /// What the plan for the cycle has in store for a tensor.
@@ -70,6 +70,11 @@ impl Ranking {
 
     pub fn all(&self) -> impl Iterator<Item = EntryId> + '_ {
         self.by_age.iter().flatten().map(|&(_, _, id)| id)
+    }
+
+    /// Some of the kept tensors, those needed latest first.
+    pub fn kept(&self) -> impl Iterator<Item = EntryId> + '_ {
+        self.by_due[Role::Kept as usize].iter().rev().take(PROBES).map(|&(_, id)| id)
     }
 
     /// The unplanned tensors that were not touched for a whole lap, oldest first.
