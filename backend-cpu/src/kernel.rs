@@ -1,4 +1,5 @@
 use std::fmt;
+use std::panic::Location;
 use std::sync::Arc;
 
 use tensorferry_core::backend::{Argument, KernelSource, Program};
@@ -11,15 +12,21 @@ impl<F: Fn(&Call<'_>) -> Result<()> + MaybeSend + MaybeSync> Body for F {}
 
 /// A kernel for the CPU: a closure that does the whole launch, on its stream's thread.
 ///
-/// An error or a panic fails the tensors that the launch writes. The closure must not wait for its
-/// own device, whose stream it is holding up.
+/// An error or a panic fails the tensors that the launch writes. The closure holds up its stream, so
+/// a completion that it waits for fails.
 #[derive(Clone)]
-pub struct Source(Arc<dyn Body>);
+pub struct Source(Arc<dyn Body>, &'static Location<'static>);
 
 impl Source {
     /// Wraps the closure.
+    #[track_caller]
     pub fn new(body: impl Fn(&Call<'_>) -> Result<()> + MaybeSend + MaybeSync + 'static) -> Self {
-        Self(Arc::new(body))
+        Self(Arc::new(body), Location::caller())
+    }
+
+    /// Where it was made, which is all that a backend can call it by.
+    pub(crate) fn origin(&self) -> &'static Location<'static> {
+        self.1
     }
 
     /// # Safety
@@ -46,6 +53,6 @@ impl Program for Source {
 
 impl fmt::Debug for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Source").finish_non_exhaustive()
+        write!(f, "Source({})", self.origin())
     }
 }

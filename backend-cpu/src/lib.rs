@@ -2,12 +2,17 @@
 //!
 //! Device memory is host memory, and each stream is a thread. So work really runs beside the
 //! caller, and a missing wait shows here as it would on a GPU. Without threads, streams run inline.
+//!
+//! The `strict` module has a simulated card for tests, which finds races and injects faults.
 
 #![cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync))]
 
 mod call;
+mod jobs;
 mod kernel;
 mod stream;
+#[cfg(not(target_family = "wasm"))]
+pub mod strict;
 #[cfg(feature = "conformance")]
 mod test_kernels;
 

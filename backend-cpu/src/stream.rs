@@ -1,4 +1,3 @@
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::task::Poll;
 use std::thread::JoinHandle;
@@ -6,12 +5,10 @@ use std::thread::JoinHandle;
 use tensorferry_core::backend::{
     Argument, Event, Executor, Instant, Program, Signal, Span, Stream, Timestamp,
 };
-use tensorferry_core::{Error, MaybeSend, Result, crc32c, pack};
+use tensorferry_core::{Result, pack};
 
 use crate::Source;
-
-trait Job: FnOnce() -> Result<()> + MaybeSend {}
-impl<F: FnOnce() -> Result<()> + MaybeSend> Job for F {}
+use crate::jobs::{self, Job};
 
 /// Operations, and the event that follows them.
 struct Submission {
@@ -21,10 +18,7 @@ struct Submission {
 
 impl Submission {
     fn run(self) {
-        let run_all = || self.jobs.into_iter().try_for_each(|job| job());
-        let outcome = catch_unwind(AssertUnwindSafe(run_all));
-        self.done
-            .finish(outcome.unwrap_or_else(|panic| Err(Error::from_panic("a kernel", &*panic))));
+        self.done.finish(self.jobs.into_iter().try_for_each(|job| job()));
     }
 }
 
@@ -50,11 +44,8 @@ impl CpuStream {
         Self { jobs: Vec::new(), worker }
     }
 
-    fn queue(&mut self, job: impl FnOnce() + MaybeSend + 'static) -> Result<()> {
-        self.jobs.push(Box::new(|| {
-            job();
-            Ok(())
-        }));
+    fn queue(&mut self, job: Box<dyn Job>) -> Result<()> {
+        self.jobs.push(job);
         Ok(())
     }
 
@@ -62,9 +53,8 @@ impl CpuStream {
     ///
     /// As for the copies of [`Stream`].
     unsafe fn copy(&mut self, src: &Span, dst: &Span) -> Result<()> {
-        let (src, dst) = (src.clone(), dst.clone());
         // SAFETY: the caller rules out conflicting accesses until the next event is done.
-        self.queue(move || unsafe { dst.host_bytes_mut().copy_from_slice(src.host_bytes()) })
+        self.queue(unsafe { jobs::copy(vec![(src.clone(), dst.clone())]) })
     }
 }
 
@@ -86,17 +76,13 @@ unsafe impl Stream for CpuStream {
     }
 
     unsafe fn zero(&mut self, dst: &Span) -> Result<()> {
-        let dst = dst.clone();
-        // SAFETY: the caller rules out conflicting accesses until the next event is done.
-        self.queue(move || unsafe { dst.host_bytes_mut() }.fill(0))
+        // SAFETY: as in `copy`.
+        self.queue(unsafe { jobs::zero(dst.clone()) })
     }
 
     unsafe fn checksum(&mut self, src: &Span, dst: &Span) -> Result<()> {
-        let (src, dst) = (src.clone(), dst.clone());
-        // SAFETY: the caller rules out conflicting accesses until the next event is done.
-        self.queue(move || unsafe {
-            dst.host_bytes_mut().copy_from_slice(&crc32c(src.host_bytes()).to_le_bytes())
-        })
+        // SAFETY: as in `copy`.
+        self.queue(unsafe { jobs::checksum(src.clone(), dst.clone()) })
     }
 
     unsafe fn launch(
@@ -105,10 +91,9 @@ unsafe impl Stream for CpuStream {
         grid: [u32; 3],
         arguments: &[Argument],
     ) -> Result<()> {
-        let (source, arguments) = (program.downcast::<Source>()?.clone(), arguments.to_vec());
-        // SAFETY: the caller rules out conflicting accesses until the next event is done.
-        self.jobs.push(Box::new(move || unsafe { source.run(grid, &arguments) }));
-        Ok(())
+        let source = program.downcast::<Source>()?.clone();
+        // SAFETY: as in `copy`.
+        self.queue(unsafe { jobs::launch(source, grid, arguments.to_vec()) })
     }
 
     unsafe fn copy_from_peer(&mut self, _: &dyn Executor, src: &Span, dst: &Span) -> Result<()> {
@@ -117,21 +102,20 @@ unsafe impl Stream for CpuStream {
     }
 
     unsafe fn run_codec(&mut self, job: &pack::Job) -> Result<()> {
-        let job = job.clone();
-        // SAFETY: the caller rules out conflicting accesses until the next event is done.
-        self.queue(move || unsafe { job.run_on_host() })
+        // SAFETY: as in `copy`.
+        self.queue(unsafe { jobs::codec(job.clone()) })
     }
 
     fn timestamp(&mut self) -> Option<Box<dyn Timestamp>> {
         let time = Arc::new(OnceLock::new());
         let noted = time.clone();
-        self.queue(move || _ = noted.set(Instant::now())).ok()?;
+        self.queue(jobs::infallible(move || _ = noted.set(Instant::now()))).ok()?;
         Some(Box::new(CpuTimestamp(time)))
     }
 
     fn wait(&mut self, event: &Arc<dyn Event>) -> Result<()> {
         let event = event.clone();
-        self.queue(move || event.block())
+        self.queue(jobs::infallible(move || event.block()))
     }
 
     fn signal(&mut self) -> Arc<dyn Event> {

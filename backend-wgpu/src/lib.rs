@@ -68,6 +68,10 @@ impl Executor for WgpuExecutor {
         Ok(Box::new(stream::WgpuStream::new(self.0.clone())))
     }
 
+    fn has_compiler(&self) -> bool {
+        true
+    }
+
     fn compile(&self, source: &dyn KernelSource) -> Result<Arc<dyn Program>> {
         Ok(Arc::new(program::WgpuProgram::compile(self.0.clone(), source.downcast()?)?))
     }

@@ -113,6 +113,10 @@ impl Executor for CudaExecutor {
         Ok(Arc::new(program::CudaProgram::load(self.context.clone(), source.downcast()?)?))
     }
 
+    fn has_compiler(&self) -> bool {
+        nvrtc::is_installed()
+    }
+
     fn reaches(&self, peer: &dyn Executor) -> bool {
         // The driver finds the way: over NVLink or PCIe where it can, or through its own staging.
         peer.downcast::<Self>().is_ok()

@@ -32,6 +32,10 @@ pub(crate) fn compile(code: &str, capability: i32, options: &[String]) -> Result
     nvrtc.compile(code, &format!("{kind}_{nearest}"), options)
 }
 
+pub(crate) fn is_installed() -> bool {
+    Nvrtc::get().is_ok()
+}
+
 /// PTX for every card that CUDA 12 supports, as the shipped kernels are built.
 pub fn portable_ptx(code: &str) -> Result<String> {
     Ok(Nvrtc::get()?.compile(code, "compute_50", &[])?.ptx)

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Allocator, Region};
+use super::{Allocator, Region, run_user_code};
 use crate::error::{Error, ErrorKind, Result};
 use crate::portable::{MaybeSend, MaybeSync};
 
@@ -51,10 +51,11 @@ unsafe impl Allocator for AllocatorAdapter {
     }
 
     fn allocate(&self, size: u64) -> Result<Region> {
-        let region = match self.allocator.allocate(self.ordinal, size, false) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                self.allocator.allocate(self.ordinal, size, true)
-            }
+        let attempt = |is_retry| {
+            run_user_code("an allocator", || self.allocator.allocate(self.ordinal, size, is_retry))
+        };
+        let region = match attempt(false) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => attempt(true),
             outcome => outcome,
         }?;
         if region.size() < size {

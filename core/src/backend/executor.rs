@@ -2,6 +2,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
+use super::simulation::Scheduler;
 use super::{Advice, Argument, Instant, KernelSource, Program, Span};
 use crate::error::{Error, ErrorKind, Result};
 use crate::portable::{MaybeSend, MaybeSync};
@@ -27,6 +28,9 @@ pub struct Capabilities {
     pub unified_memory: bool,
     /// Host memory can be pinned. A backend need not set this: it follows from its allocators.
     pub pinned_memory: bool,
+    /// Device memory is pooled. A backend need not set this: it follows from its allocator, and from
+    /// [`Options::pooling`](crate::Options::pooling).
+    pub pooling: bool,
     /// Swapped tensors can cross the link packed. The format is private, so only the built-in
     /// backends have this.
     pub packing: bool,
@@ -46,6 +50,7 @@ impl Default for Capabilities {
             addresses: false,
             unified_memory: false,
             pinned_memory: false,
+            pooling: false,
             packing: false,
             fast_packing: false,
             shares_host_memory: false,
@@ -111,10 +116,20 @@ pub trait Executor: Any + MaybeSend + MaybeSync {
         Err(unsupported("runs no kernels"))
     }
 
+    /// Whether kernels can be compiled from text here. Finding out may load the compiler.
+    fn has_compiler(&self) -> bool {
+        false
+    }
+
     /// Whether [`Stream::copy_from_peer`] can read the memory of another open device.
     fn reaches(&self, peer: &dyn Executor) -> bool {
         let _ = peer;
         false
+    }
+
+    #[doc(hidden)]
+    fn scheduler(&self) -> Option<Arc<dyn Scheduler>> {
+        None
     }
 }
 

@@ -12,6 +12,9 @@ mod platform;
 mod program;
 mod region;
 mod signal;
+#[doc(hidden)]
+pub mod simulation;
+mod user_code;
 
 pub use adapter::{AllocatorAdapter, ApplicationAllocator};
 pub use allocator::{ALIGNMENT, AddressSpace, Allocator, MemoryKind};
@@ -24,6 +27,8 @@ pub use platform::{DeviceId, DeviceInfo, DeviceKind, Platform, PlatformId};
 pub use program::{Advice, Argument, KernelSource, Program, Side, TensorArgument, TupleArgument};
 pub use region::{Region, Span};
 pub use signal::Signal;
+pub use user_code::run_user_code;
+pub(crate) use user_code::{check_may_wait, is_in_user_code, wake};
 pub use web_time::Instant;
 
 pub use crate::crc::CrcPlan;

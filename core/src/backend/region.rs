@@ -1,9 +1,10 @@
 use std::any::Any;
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::simulation::Watcher;
 use crate::portable::{MaybeSend, MaybeSync, Opaque};
 
 /// A shared handle to one piece of raw memory. The last handle drops the owner, which frees it.
@@ -14,6 +15,7 @@ struct Memory {
     address: u64,
     size: u64,
     on_host: bool,
+    watcher: Option<Arc<dyn Watcher>>,
     owner: Box<dyn Opaque>,
 }
 
@@ -36,7 +38,7 @@ impl Region {
     /// Memory that the host cannot address. Where the API has no addresses, pass 0, and find the
     /// buffer again through [`owner`](Self::owner).
     pub fn on_device(address: u64, size: u64, owner: impl Any + MaybeSend + MaybeSync) -> Self {
-        Self(Arc::new(Memory { address, size, on_host: false, owner: Box::new(owner) }))
+        Self(Arc::new(Memory { address, size, on_host: false, watcher: None, owner: Box::new(owner) }))
     }
 
     /// Memory that the host can address.
@@ -51,15 +53,26 @@ impl Region {
         owner: impl Any + MaybeSend + MaybeSync,
     ) -> Self {
         let address = start.as_ptr().expose_provenance() as u64;
-        Self(Arc::new(Memory { address, size, on_host: true, owner: Box::new(owner) }))
+        Self(Arc::new(Memory { address, size, on_host: true, watcher: None, owner: Box::new(owner) }))
     }
 
     /// The same memory, with a function to run once, when the last handle to the result is dropped.
     #[must_use]
     pub fn with_deleter(self, deleter: impl FnOnce() + MaybeSend + MaybeSync + 'static) -> Self {
+        let watcher = self.0.watcher.clone();
+        self.wrapped(Some(Box::new(deleter)), watcher)
+    }
+
+    #[doc(hidden)]
+    #[must_use]
+    pub fn watched(self, watcher: Arc<dyn Watcher>) -> Self {
+        self.wrapped(None, Some(watcher))
+    }
+
+    fn wrapped(self, run: Option<Box<dyn Delete>>, watcher: Option<Arc<dyn Watcher>>) -> Self {
         let Memory { address, size, on_host, .. } = *self.0;
-        let owner = Box::new(Deleter { run: Some(Box::new(deleter)), inner: self });
-        Self(Arc::new(Memory { address, size, on_host, owner }))
+        let owner = Box::new(Deleter { run, inner: self });
+        Self(Arc::new(Memory { address, size, on_host, watcher, owner }))
     }
 
     /// The size in bytes.
@@ -132,6 +145,11 @@ impl Span {
         self.clone().into_part(offset, size)
     }
 
+    #[doc(hidden)]
+    pub fn watcher(&self) -> Option<&dyn Watcher> {
+        self.region.0.watcher.as_deref()
+    }
+
     /// Whether `next` starts where this ends, in the same region.
     pub(crate) fn is_followed_by(&self, next: &Self) -> bool {
         Arc::ptr_eq(&self.region.0, &next.region.0) && self.offset + self.size == next.offset
@@ -156,9 +174,10 @@ impl Span {
     /// # Panics
     ///
     /// If the host cannot address them.
+    #[track_caller]
     pub unsafe fn host_bytes(&self) -> &[u8] {
         // SAFETY: `Region::on_host` vouches for the memory, and the caller for the aliasing.
-        unsafe { &*self.host_slice() }
+        unsafe { &*self.host_slice(false) }
     }
 
     /// The bytes of a span that the host can address, to write.
@@ -171,12 +190,17 @@ impl Span {
     ///
     /// If the host cannot address them.
     #[expect(clippy::mut_from_ref, reason = "a span is a raw pointer with a length")]
+    #[track_caller]
     pub unsafe fn host_bytes_mut(&self) -> &mut [u8] {
         // SAFETY: `Region::on_host` vouches for the memory, and the caller for the aliasing.
-        unsafe { &mut *self.host_slice() }
+        unsafe { &mut *self.host_slice(true) }
     }
 
-    fn host_slice(&self) -> *mut [u8] {
+    #[track_caller]
+    fn host_slice(&self, writes: bool) -> *mut [u8] {
+        if let Some(watcher) = self.watcher() {
+            watcher.host_access(self, writes, Location::caller());
+        }
         let start = self.host_pointer().expect("the span is not host memory");
         std::ptr::slice_from_raw_parts_mut(start, self.size as usize)
     }

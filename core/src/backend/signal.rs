@@ -33,7 +33,7 @@ impl Signal {
         let wakers = std::mem::take(&mut state.wakers);
         drop(state);
         self.finished.notify_all();
-        wakers.into_iter().for_each(Waker::wake);
+        wakers.into_iter().for_each(super::wake);
     }
 }
 

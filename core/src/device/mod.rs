@@ -17,10 +17,9 @@ pub use open::{Survey, Unavailable};
 pub use options::{Budget, Options, Selector};
 pub use stream::ComputeStream;
 
-use crate::backend::{Allocator, Capabilities, DeviceId, DeviceInfo, Executor, Program};
+use crate::backend::{Allocator, Capabilities, DeviceId, DeviceInfo, Executor, Program, is_in_user_code};
 use crate::error::{Error, ErrorKind, Result};
-
-use crate::order::{Completion, StreamId, TasksOwner};
+use crate::order::{Completion, StreamId, TasksOwner, threads};
 use crate::portable::MaybeSend;
 use crate::swap::Swap;
 use crate::trace::Trace;
@@ -46,8 +45,17 @@ struct Open {
     spare_streams: Mutex<Vec<StreamId>>,
     executor: Arc<dyn Executor>,
     info: DeviceInfo,
-
     passed_over: Vec<Unavailable>,
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        // Closing waits for the streams, and this may be a kernel that holds one up.
+        if is_in_user_code() {
+            let swap = self.swap.clone();
+            threads::spawn("close", move || swap.link.streams.drain());
+        }
+    }
 }
 
 impl Device {
@@ -64,6 +72,12 @@ impl Device {
     /// How it differs from other devices.
     pub fn capabilities(&self) -> &Capabilities {
         &self.0.swap.capabilities
+    }
+
+    /// Whether kernels can be compiled from text here, which on CUDA needs NVRTC. Finding out may
+    /// load the compiler.
+    pub fn has_compiler(&self) -> bool {
+        self.0.executor.has_compiler()
     }
 
     /// The platforms that `auto` tried first, and why it did not take them.

@@ -154,6 +154,7 @@ impl Registry {
         let capabilities = Capabilities {
             pinned_memory: pinned.is_some(),
             unified_memory: unified.is_some(),
+            pooling: !options.no_pooling && allocator.wants_pooling(),
             ..executor.capabilities()
         };
         let streams = Arc::new(Streams::new(&*executor)?);
@@ -166,15 +167,17 @@ impl Registry {
             .map(|budget| budget.in_bytes(memory))
             .transpose()?;
         let pinning = Arc::new(Pinning { allocator: pinned, fallbacks: 0.into() });
+        let clock = streams.clock.clone();
         let link = Link::new(streams, manager, pinning, &options.link)?;
         let source = PoolSource {
             allocator: allocator.clone(),
             max_allocation: capabilities.max_allocation,
             total: memory.map(|memory| memory.total),
-            pooling: !options.no_pooling,
+            pooling: capabilities.pooling,
+            clock,
         };
         let pool = DevicePool::new(source, budget.unwrap_or(u64::MAX));
-        let tasks = TasksOwner::new();
+        let tasks = TasksOwner::new(executor.scheduler());
         let swap = Arc::new(Swap::new(link, pool, tasks.0.clone(), capabilities, &options.swap)?);
         log::info!("opened {} ({}) with a budget of {budget:?} bytes", info.id(), info.name());
         Ok(Device(Arc::new(Open {

@@ -2,6 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Device;
+use crate::backend::{Stream, run_user_code};
 use crate::error::Result;
 use crate::order::{Completion, Fence, StreamId};
 
@@ -81,6 +82,13 @@ impl ComputeStream {
     pub fn sync(&self) -> Completion<'static, ()> {
         let id = self.id;
         self.device.sync(move |device| vec![device.swap().link.streams.tail(id)])
+    }
+
+    /// Lends the backend's own stream, for raw work on a [`Loan`](crate::Loan). Nothing else is queued
+    /// on it meanwhile, and a completion that `work` waits for fails.
+    pub fn with_raw<T>(&self, work: impl FnOnce(&mut dyn Stream) -> Result<T>) -> Result<T> {
+        let streams = &self.device.swap().link.streams;
+        streams.with_raw(self.id, |stream| run_user_code("raw work", || work(stream)))
     }
 
     pub(crate) fn id(&self) -> StreamId {

@@ -8,6 +8,7 @@ use web_time::Instant;
 
 use super::{AnyBacking, Backing, Block, MappedPool, NoRoom, RegionPool, Unpooled};
 use crate::backend::Allocator;
+use crate::backend::simulation::Clock;
 use crate::error::{Error, ErrorKind};
 use crate::order::{Fence, Fences, StreamId, Streams};
 use crate::units::{ByteSize, MIB};
@@ -34,12 +35,13 @@ pub(crate) struct PoolSource {
     /// All of the device's memory, if that is known.
     pub total: Option<u64>,
     pub pooling: bool,
+    pub clock: Clock,
 }
 
 impl PoolSource {
     fn backing(&self, budget: u64) -> AnyBacking {
         let allocator = self.allocator.clone();
-        if !(self.pooling && allocator.wants_pooling()) {
+        if !self.pooling {
             Unpooled::new(allocator).into()
         } else if let Some(mapped) = MappedPool::new(&*allocator, budget, self.total) {
             mapped.into()
@@ -160,7 +162,7 @@ impl DevicePool {
 
     fn limit(&self) -> u64 {
         match &self.ceiling {
-            Some(ceiling) if Instant::now() < ceiling.ask_again_at => self.effective_capacity(),
+            Some(ceiling) if self.source.clock.now() < ceiling.ask_again_at => self.effective_capacity(),
             _ => self.capacity(),
         }
     }
@@ -189,8 +191,7 @@ impl DevicePool {
         }
         if let Some(block) = self.latest.take() {
             if block.span.size() == size {
-                self.live += size;
-                return Allocation::Made(block, Fences::default());
+                return self.hand_out(block, Fences::default());
             }
             self.backing.give(block, Fences::default());
         }
@@ -204,13 +205,18 @@ impl DevicePool {
         match found {
             Ok((block, mut uses)) => {
                 uses.retain(|fence| !streams.reached(fence));
-                self.live += block.span.size();
-                Allocation::Made(block, uses)
+                self.hand_out(block, uses)
             }
             Err(NoRoom::Full) => Allocation::Full(None),
             Err(NoRoom::Refused(error)) => Allocation::Full(Some(error)),
             Err(NoRoom::Until(fence)) => Allocation::Later(fence),
         }
+    }
+
+    fn hand_out(&mut self, block: Block, uses: Fences) -> Allocation {
+        self.live += block.span.size();
+        block.span.watcher().inspect(|watcher| watcher.taken(&block.span));
+        Allocation::Made(block, uses)
     }
 
     fn reuse(&mut self, size: u64, stream: StreamId) -> Option<(Block, Fences)> {
@@ -256,7 +262,7 @@ impl DevicePool {
             Err(NoRoom::Refused(error)) if error.kind() == ErrorKind::OutOfMemory => {
                 let bytes = self.whole_units(self.reserved() + size - 1).max(self.reserved());
                 log::info!("the driver has at most {} for this device: {error}", ByteSize(bytes));
-                let ask_again_at = Instant::now() + ASK_AGAIN_AFTER;
+                let ask_again_at = self.source.clock.now() + ASK_AGAIN_AFTER;
                 self.ceiling = Some(Ceiling { bytes, ask_again_at });
             }
             Ok(()) if self.reserved() > self.effective_capacity() => self.ceiling = None,
@@ -268,6 +274,7 @@ impl DevicePool {
 
     pub fn free(&mut self, block: Block, mut uses: Fences, streams: &Streams) {
         self.live -= block.span.size();
+        block.span.watcher().inspect(|watcher| watcher.given_back(&block.span));
         if !self.backing.caches() {
             // Nothing else would notice soon that the memory can go back.
             self.backing.trim(&|uses| streams.first_pending(uses));

@@ -4,16 +4,20 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use super::{Tasks, TasksOwner};
+use crate::backend::check_may_wait;
 use crate::error::{Error, Result};
 use crate::portable::{BoxFuture, MaybeSend};
 
 /// An operation that may have to wait. Await it on any executor, block on it with
 /// [`wait`](Self::wait), or hand it a callback with [`on_done`](Self::on_done).
 ///
-/// An `alloc` that finds room is done at once. Swaps, hints, changes of budget and copies between devices start at once, and finish even if their
-/// completion is dropped. Everything else starts when it is first polled, and stops when it is
-/// dropped. Dropping or forgetting a completion is
-/// always sound: memory that it borrows for `'a` is only touched during a poll.
+/// An `alloc` that finds room is done at once. Swaps, hints, changes of budget and copies between
+/// devices start at once, and finish even if their completion is dropped. Everything else starts when
+/// it is first polled, and stops when it is dropped. Dropping or forgetting a completion is always
+/// sound: memory that it borrows for `'a` is only touched during a poll.
+///
+/// Waiting for one inside a CPU kernel or a [`Source`](crate::Source) is an error, since those hold up
+/// a device's work.
 #[must_use = "await it, or call `wait` or `on_done`"]
 pub struct Completion<'a, T> {
     state: State<'a, T>,
@@ -33,7 +37,7 @@ impl<'a, T> Completion<'a, T> {
     /// Wraps a future, so that an operation built from others has `wait` and `on_done` too.
     pub fn new(future: impl Future<Output = Result<T>> + MaybeSend + 'a) -> Self {
         // With their owner gone, these executors have threads only while they have tasks.
-        Self::on(&TasksOwner::new().0, future)
+        Self::on(&TasksOwner::new(None).0, future)
     }
 
     pub(crate) fn on(
@@ -96,8 +100,21 @@ impl<T> Future for Completion<'_, T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
-        if let State::Running(future) = &mut self.state {
-            let result = ready!(future.as_mut().poll(cx));
+        if let Self { state: State::Running(future), tasks } = &mut *self {
+            let result = match (check_may_wait(), tasks.scheduler()) {
+                (Err(refusal), _) => Err(refusal),
+                (Ok(()), None) => ready!(future.as_mut().poll(cx)),
+                (Ok(()), Some(scheduler)) => {
+                    scheduler.drift();
+                    let Poll::Ready(result) = future.as_mut().poll(cx) else {
+                        // A simulated device advances only while it is polled.
+                        scheduler.step();
+                        cx.waker().wake_by_ref();
+                        return Poll::Pending;
+                    };
+                    result
+                }
+            };
             self.state = State::Ended;
             return Poll::Ready(result);
         }

@@ -11,6 +11,7 @@ use super::log::{Log, MAX_STREAMS, Progress, Queued, Timeline, in_direction};
 use super::timing::Timing;
 use super::waiting::Watcher;
 use super::{Fence, Fences, HotLock, StreamId, Work};
+use crate::backend::simulation::Clock;
 use crate::backend::{Executor, Stream};
 use crate::error::{Direction, Error, ErrorKind, Result};
 use crate::portable::{HAS_THREADS, Opaque};
@@ -91,6 +92,7 @@ pub(crate) struct Streams {
     /// For kernels that size tensors up for packing, so that they overlap with copies.
     pub measure: StreamId,
     pub recorder: Arc<Recorder>,
+    pub clock: Clock,
     lost: Arc<OnceLock<Error>>,
     pub(super) timelines: Arc<Timelines>,
     lanes: [OnceLock<Box<Lane>>; MAX_STREAMS],
@@ -101,6 +103,7 @@ impl Streams {
         let log = Log::default();
         let mut streams = Self {
             recorder: log.recorder.clone(),
+            clock: Clock(executor.scheduler()),
             lost: log.lost.clone(),
             compute: StreamId(0),
             upload: StreamId(0),
@@ -142,6 +145,16 @@ impl Streams {
 
     pub(super) fn lane(&self, id: StreamId) -> &Lane {
         self.lanes[id.0].get().expect("a stream id comes from `add`")
+    }
+
+    /// Lends the backend's stream, for work that the log does not know.
+    pub fn with_raw<T>(&self, id: StreamId, work: impl FnOnce(&mut dyn Stream) -> T) -> T {
+        work(&mut **self.lane(id).stream.lock())
+    }
+
+    /// Whether a scheduler stands in for threads, so that no real time may be waited for.
+    pub fn is_simulated(&self) -> bool {
+        self.clock.0.is_some()
     }
 
     pub fn is_single(&self) -> bool {

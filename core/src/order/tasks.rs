@@ -12,7 +12,8 @@ use async_task::Runnable;
 use futures_lite::FutureExt;
 use parking_lot::{Condvar, Mutex};
 
-use super::threads;
+use super::{Completion, threads};
+use crate::backend::simulation::{Background, Scheduler};
 use crate::error::{Error, Result};
 use crate::portable::MaybeSend;
 
@@ -23,9 +24,14 @@ pub(crate) struct Tasks(Arc<Executors>);
 struct Executors {
     transfers: Arc<Executor>,
     callbacks: Arc<Executor>,
+    scheduler: Option<Arc<dyn Scheduler>>,
 }
 
 impl Tasks {
+    pub(super) fn scheduler(&self) -> Option<&dyn Scheduler> {
+        self.0.scheduler.as_deref()
+    }
+
     /// Starts `future` now. It runs to its end, whatever becomes of the handle.
     pub fn spawn<T: MaybeSend + 'static>(
         &self,
@@ -40,7 +46,8 @@ impl Tasks {
         future: impl Future<Output = Result<T>> + MaybeSend + 'static,
         callback: impl FnOnce(Result<T>) + MaybeSend + 'static,
     ) {
-        let task = self.spawn(future);
+        // As a completion, waiting for it advances a simulated device.
+        let task = Completion::on(self, self.spawn(future));
         // A panic in the callback is the user's, and the panic hook has reported it.
         self.0.callbacks.spawn(catching("a callback", async move {
             callback(task.await);
@@ -58,16 +65,24 @@ async fn catching<T>(who: &str, future: impl Future<Output = Result<T>>) -> Resu
 pub(crate) struct TasksOwner(pub Tasks);
 
 impl TasksOwner {
-    pub fn new() -> Self {
+    /// With a scheduler, transfers have no threads.
+    pub fn new(scheduler: Option<Arc<dyn Scheduler>>) -> Self {
         // Two, so that one direction's staged copy does not hold up the other's.
-        let (transfers, callbacks) = (Executor::new("task", 2), Executor::new("callback", 1));
-        Self(Tasks(Arc::new(Executors { transfers, callbacks })))
+        let transfers = Executor::new("task", 2, scheduler.clone());
+        let callbacks = Executor::new("callback", 1, None);
+        Self(Tasks(Arc::new(Executors { transfers, callbacks, scheduler })))
     }
 }
 
 impl Drop for TasksOwner {
     fn drop(&mut self) {
-        threads::join(self.0.0.transfers.close());
+        let transfers = &self.0.0.transfers;
+        threads::join(transfers.close());
+        if let Some(scheduler) = self.0.scheduler().filter(|_| threads::is_outside()) {
+            while transfers.state.lock().unfinished > 0 {
+                scheduler.step();
+            }
+        }
         // A callback may wait for the very thread that closes the device, so it is not waited for.
         let callbacks = &self.0.0.callbacks;
         let threads = callbacks.close();
@@ -99,6 +114,7 @@ impl<T> Drop for Task<T> {
 struct Executor {
     role: &'static str,
     max_threads: usize,
+    scheduler: Option<Arc<dyn Scheduler>>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -114,8 +130,9 @@ struct State {
 }
 
 impl Executor {
-    fn new(role: &'static str, max_threads: usize) -> Arc<Self> {
-        Arc::new(Self { role, max_threads, state: Mutex::default(), changed: Condvar::new() })
+    fn new(role: &'static str, max_threads: usize, scheduler: Option<Arc<dyn Scheduler>>) -> Arc<Self> {
+        let (state, changed) = (Mutex::default(), Condvar::new());
+        Arc::new(Self { role, max_threads, scheduler, state, changed })
     }
 
     fn spawn<T: MaybeSend + 'static>(
@@ -123,13 +140,13 @@ impl Executor {
         future: impl Future<Output = T> + MaybeSend + 'static,
     ) -> Task<T> {
         self.state.lock().unfinished += 1;
-        let (counter, scheduler) = (self.clone(), self.clone());
+        let (counter, executor) = (self.clone(), self.clone());
         let counted = async move {
             let output = future.await;
             counter.state.lock().unfinished -= 1;
             output
         };
-        let schedule = move |runnable| scheduler.schedule(runnable);
+        let schedule = move |runnable| executor.schedule(runnable);
         #[cfg(not(target_family = "wasm"))]
         let (runnable, task) = async_task::spawn(counted, schedule);
         #[cfg(target_family = "wasm")]
@@ -139,6 +156,9 @@ impl Executor {
     }
 
     fn schedule(self: &Arc<Self>, runnable: Runnable) {
+        if let Some(scheduler) = &self.scheduler {
+            return scheduler.defer(Background(runnable));
+        }
         let mut state = self.state.lock();
         state.runnable.push_back(runnable);
         if state.runnable.len() > state.idle_threads && state.running_threads < self.max_threads {

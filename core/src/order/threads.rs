@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::thread::JoinHandle;
 
+use crate::backend::is_in_user_code;
 use crate::portable::MaybeSend;
 
 thread_local! {
@@ -28,10 +29,23 @@ pub(crate) fn spawn(
     }
 }
 
+/// Runs work that one of our threads would, were it not for a simulated device.
+pub(crate) fn as_ours<T>(work: impl FnOnce() -> T) -> T {
+    let was_ours = IS_OURS.replace(true);
+    let made = work();
+    IS_OURS.set(was_ours);
+    made
+}
+
+/// Whether this thread can wait for a device's background work, because it is no part of that.
+pub(crate) fn is_outside() -> bool {
+    !IS_OURS.get() && !is_in_user_code()
+}
+
 /// Waits for threads that were told to end. One of our own threads can come to drop a device, and
 /// must not wait for itself or for those that wait for it: it lets them end unobserved.
 pub(crate) fn join(threads: impl IntoIterator<Item = JoinHandle<()>>) {
-    if !IS_OURS.get() {
+    if is_outside() {
         // A thread that panicked has reported it already.
         threads.into_iter().for_each(|thread| drop(thread.join()));
     }

@@ -11,6 +11,7 @@ use web_time::Instant;
 
 use super::streams::Timelines;
 use super::{Fence, Streams, Work, threads};
+use crate::backend::wake;
 use crate::error::Result;
 use crate::portable::HAS_THREADS;
 
@@ -46,6 +47,11 @@ impl Streams {
 
     /// Blocks for at most `patience`, and says whether the fence was reached.
     pub fn wait_briefly(&self, fence: Fence, patience: Duration) -> bool {
+        if let Some(scheduler) = &self.clock.0 {
+            let event = self.timelines.log.lock().event(fence);
+            event.inspect(|event| scheduler.hurry(event));
+            return self.query(fence);
+        }
         if self.spin(fence, SPIN_IN_TRANSFER) || !HAS_THREADS {
             return self.reached(fence);
         }
@@ -63,7 +69,7 @@ impl Streams {
     }
 
     fn spin(&self, fence: Fence, limit: Duration) -> bool {
-        if self.query(fence) || !HAS_THREADS {
+        if self.query(fence) || !HAS_THREADS || self.is_simulated() {
             return self.reached(fence);
         }
         let start = Instant::now();
@@ -158,7 +164,7 @@ impl Watch {
             let due: Vec<_> = state.waiters.extract_if(.., due).collect();
             let (next, closed) = (state.waiters.first().map(|(fence, _)| *fence), state.closed);
             drop(state);
-            due.into_iter().for_each(|(_, waker)| waker.wake());
+            due.into_iter().for_each(|(_, waker)| wake(waker));
             if closed {
                 return;
             }

@@ -187,10 +187,6 @@ impl Entry {
         self.resident.is_some() && !self.is_held() && !self.is_fixed()
     }
 
-    pub fn is_spared(&self) -> bool {
-        self.spared_until.is_some_and(|end| Instant::now() < end)
-    }
-
     pub fn block_size(&self) -> u64 {
         self.resident.as_ref().map_or(0, |resident| resident.span().size())
     }

@@ -14,6 +14,7 @@ mod fixed;
 mod forecast;
 mod hints;
 mod host_tier;
+mod loans;
 mod motion;
 mod packing;
 mod pins;
@@ -32,7 +33,7 @@ use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::{Poll, Waker};
+use std::task::Poll;
 
 use parking_lot::{Mutex, MutexGuard};
 use web_time::Instant;
@@ -45,7 +46,7 @@ pub(crate) use promise::Promise;
 pub(crate) use storage::Storage;
 use table::{Deferred, Table};
 
-use crate::backend::Capabilities;
+use crate::backend::{Capabilities, wake};
 use crate::error::Result;
 use crate::memory::{DevicePool, SpillFile, Stats};
 use crate::order::{Tasks, Turns};
@@ -230,6 +231,6 @@ impl Drop for TableGuard<'_> {
         retired.into_iter().for_each(|(fixed, uses)| swap.retire(fixed, uses));
         departures.into_iter().for_each(|departure| drop(swap.start_departure(departure)));
         arrivals.into_iter().for_each(|pinned| swap.start_arrival(pinned));
-        woken.into_iter().for_each(Waker::wake);
+        woken.into_iter().for_each(wake);
     }
 }

@@ -238,7 +238,7 @@ impl Pins {
     }
 
     pub(super) fn release_with_grace(mut self, grace: Duration) {
-        self.spared_until = Some(Instant::now() + grace);
+        self.spared_until = Some(self.swap.link.streams.clock.now() + grace);
     }
 }
 

@@ -231,7 +231,7 @@ impl Table {
                 {
                     return Err(wait_for_pins(self));
                 }
-                Some((victim, _)) if self[victim].is_spared() => {
+                Some((victim, _)) if self.is_spared(victim) => {
                     return Err(Failure::Obstacle(Obstacle::Spared));
                 }
                 Some((victim, reason)) => {

@@ -56,7 +56,7 @@ impl Table {
 
     fn evict_spare(&mut self, cursor: u64, horizon: u64) -> bool {
         let spare = self.rankings().and_then(|rankings| rankings.device.spare(cursor, horizon));
-        let Some((id, reason)) = spare.filter(|&(id, _)| !self[id].is_spared()) else {
+        let Some((id, reason)) = spare.filter(|&(id, _)| !self.is_spared(id)) else {
             return false;
         };
         self.evictions += 1;

@@ -60,7 +60,7 @@ impl Table {
 
     /// Evicts a tensor that needs no saving, in place of one that found no room elsewhere.
     pub fn evict_one_saved(&mut self) -> bool {
-        let is_saved = |&id: &EntryId| !self[id].needs_saving() && !self[id].is_spared();
+        let is_saved = |&id: &EntryId| !self[id].needs_saving() && !self.is_spared(id);
         let Some(id) = self.rankings().and_then(|rankings| rankings.device.all().find(is_saved))
         else {
             return false;

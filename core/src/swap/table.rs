@@ -175,6 +175,10 @@ impl Table {
         self.entries.get(key.id).filter(|entry| entry.serial == key.serial && !entry.abandoned)
     }
 
+    pub fn is_spared(&self, id: EntryId) -> bool {
+        self[id].spared_until.is_some_and(|end| self.streams.clock.now() < end)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (EntryId, &Entry)> {
         self.entries.iter()
     }

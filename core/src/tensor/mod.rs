@@ -26,6 +26,7 @@ mod foreign;
 mod hints;
 mod host;
 mod lease;
+mod loan;
 mod many;
 mod mutable;
 mod shared;
@@ -35,6 +36,7 @@ mod unified;
 
 pub use host::HostTensor;
 pub use lease::{DeviceSlice, Lease};
+pub use loan::Loan;
 pub use mutable::TensorMut;
 pub use shared::Tensor;
 pub use trees::HostSlice;

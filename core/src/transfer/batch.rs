@@ -58,7 +58,7 @@ impl<'a> Batch<'a> {
             hands: (len / SMALLEST_SHARE).clamp(1, link.threads as u64) as usize,
             position: AtomicU64::new(range.start),
             range,
-            deadline: (len > link.least_chunk()).then(|| Instant::now() + BATCH_TIME),
+            deadline: (len > link.least_chunk()).then(|| link.streams.clock.now() + BATCH_TIME),
             stopped: AtomicBool::new(false),
             outcome: Mutex::new(Ok(None)),
         }
@@ -111,7 +111,7 @@ impl<'a> Batch<'a> {
 
     /// Whether this batch should take on no more. It always gets to take something.
     pub fn is_over(&self) -> bool {
-        let late = || self.deadline.is_some_and(|deadline| Instant::now() > deadline);
+        let late = || self.deadline.is_some_and(|deadline| self.now() > deadline);
         self.stopped.load(Ordering::Relaxed) || (self.position() > self.range.start && late())
     }
 
@@ -152,7 +152,7 @@ impl<'a> Batch<'a> {
             Stall::Fence(fence) => self.link.streams.wait_briefly(fence, PATIENCE),
             Stall::OtherThreads if HAS_THREADS => {
                 std::thread::sleep(Duration::from_micros(50));
-                self.deadline.is_some_and(|deadline| Instant::now() < deadline)
+                self.deadline.is_some_and(|deadline| self.now() < deadline)
             }
             Stall::OtherThreads => false,
         };
@@ -160,6 +160,10 @@ impl<'a> Batch<'a> {
             self.stop(Ok(Some(stall)));
         }
         passed
+    }
+
+    fn now(&self) -> Instant {
+        self.link.streams.clock.now()
     }
 
     fn stop(&self, why: Result<Option<Stall>>) {

@@ -54,7 +54,7 @@ impl Link {
         if threads == 0 {
             return Err(Error::invalid("copy_threads must be at least 1"));
         }
-        let threads = if HAS_THREADS { threads } else { 1 };
+        let threads = if HAS_THREADS && !streams.is_simulated() { threads } else { 1 };
         let suited = (threads as u64).saturating_mul(3 * LARGEST_CHUNK).clamp(32 * MIB, 128 * MIB);
         let staging_budget = options.staging_budget.unwrap_or(suited);
         if staging_budget < MIN_SLOT {

@@ -1,7 +1,7 @@
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use super::Packed;
+use crate::backend::run_user_code;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{HostBlock, Spilled};
 use crate::portable::{MaybeSend, MaybeSync};
@@ -9,7 +9,8 @@ use crate::portable::{MaybeSend, MaybeSync};
 /// Bytes that can be read at any offset, such as a part of a file.
 ///
 /// [`Device::load`](crate::Device::load) reads it from several threads at once, straight into
-/// pinned memory. It must not wait for that device meanwhile, since the load holds memory of it.
+/// pinned memory. The load holds memory of the device meanwhile, so a [`Completion`](crate::Completion)
+/// that the source waits for fails.
 pub trait Source: MaybeSend + MaybeSync {
     /// Fills all of `buffer` with the bytes from `offset` on.
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
@@ -96,10 +97,7 @@ impl<'a> Input<'a> {
                 Ok(())
             }
             Origin::Spilled(spilled) => spilled.read_at(offset, buffer),
-            Origin::Source(source) => {
-                catch_unwind(AssertUnwindSafe(|| source.read_at(offset, buffer)))
-                    .unwrap_or_else(|panic| Err(Error::from_panic("the source", &*panic)))
-            }
+            Origin::Source(source) => run_user_code("the source", || source.read_at(offset, buffer)),
         }
     }
 }
