@@ -40,3 +40,9 @@ pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;
 /// Any value that is kept only to be downcast or dropped later.
 pub(crate) trait Opaque: std::any::Any + MaybeSend + MaybeSync {}
 impl<T: std::any::Any + MaybeSend + MaybeSync> Opaque for T {}
+
+/// A shared value that is only kept alive. Any shared trait object converts to it.
+#[cfg(not(target_family = "wasm"))]
+pub(crate) type Kept = std::sync::Arc<dyn std::any::Any + Send + Sync>;
+#[cfg(target_family = "wasm")]
+pub(crate) type Kept = std::sync::Arc<dyn std::any::Any>;

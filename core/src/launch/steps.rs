@@ -198,7 +198,7 @@ pub(super) unsafe fn queue_kernel(
     }
     let label =
         Label::kernel(if pins.is_traced() { kernel.name().to_owned() } else { String::new() });
-    let operation = Operation::new(label).keeping(&Arc::new(program.clone()));
+    let operation = Operation { keep: Some(program.clone()), ..Operation::new(label) };
     // SAFETY: the caller's promise.
     let work =
         pins.submit(stream, operation, |stream| unsafe { stream.launch(program, grid, arguments) });

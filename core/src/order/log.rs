@@ -13,7 +13,7 @@ use super::timing::Timing;
 use super::{Fence, StreamId, Work};
 use crate::backend::Event;
 use crate::error::{Direction, Error, ErrorKind};
-use crate::portable::Opaque;
+use crate::portable::Kept;
 use crate::trace::Recorder;
 
 pub(super) const MAX_STREAMS: usize = 64;
@@ -23,7 +23,7 @@ pub(super) struct Queued {
     pub event: Arc<dyn Event>,
     pub direction: Option<Direction>,
     pub inputs: SmallVec<[Work; 3]>,
-    pub keep: Option<Arc<dyn Opaque>>,
+    pub keep: Option<Kept>,
     pub timing: Option<Box<Timing>>,
 }
 
@@ -54,7 +54,7 @@ pub(super) struct Timeline {
 pub(super) struct Log {
     pub timelines: Vec<Timeline>,
     /// What retired operations kept alive. Dropping it can run any code, so not under a lock.
-    pub spent: Vec<Arc<dyn Opaque>>,
+    pub spent: Vec<Kept>,
     pub lost: Arc<OnceLock<Error>>,
     pub recorder: Arc<Recorder>,
 }

@@ -14,7 +14,7 @@ use super::{Fence, Fences, HotLock, StreamId, Work};
 use crate::backend::simulation::Clock;
 use crate::backend::{Executor, Stream};
 use crate::error::{Direction, Error, ErrorKind, Result};
-use crate::portable::{HAS_THREADS, Opaque};
+use crate::portable::{HAS_THREADS, Kept, Opaque};
 use crate::trace::{Label, Recorder};
 
 /// A stream that nobody waits for is still retired this often, which bounds its log.
@@ -28,7 +28,7 @@ pub(crate) struct Operation {
     /// The work that wrote what it reads. If any of that fails, so does this.
     pub inputs: SmallVec<[Work; 3]>,
     /// Lives until the operation is done.
-    pub keep: Option<Arc<dyn Opaque>>,
+    pub keep: Option<Kept>,
     pub direction: Option<Direction>,
     pub label: Label,
 }

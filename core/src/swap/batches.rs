@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use super::entry::{Backup, Entry, Memory, Motion, Resident};
 use super::pins::{Pinned, Pins};
-use super::table::Content;
+use super::table::{Content, Key};
 use super::{Storage, Swap};
 use crate::backend::{Piece, Span};
 use crate::error::{Direction, Result};
@@ -74,8 +74,8 @@ impl Drop for Claim<'_> {
 
 /// What one batch of uploads has done.
 pub(crate) enum Batched {
-    /// It has made some of the tensors, and the next batch may have to wait.
-    Made(Option<Stall>),
+    /// It has filled this many of the tensors, and the next batch may have to wait.
+    Filled(usize, Option<Stall>),
     /// The first tensor has to go by itself: it is large, empty or alone, or has to wait for room.
     Nothing,
 }
@@ -86,13 +86,13 @@ impl Swap {
         (1..=self.link.least_chunk()).contains(&size)
     }
 
-    /// Uploads the first of `incoming` together, as far as they are small and evict nothing, and
-    /// hands `made` the storage of each. That runs under the lock, so it only keeps them.
+    /// Uploads the first of `incoming` together, as far as they are small and evict nothing.
+    /// `blanks` gives blank storage for as many. Making that takes as long as the copy, so it runs beside it.
     pub fn upload_batch(
         self: &Arc<Self>,
         incoming: &[Incoming<'_>],
         are_loaded: bool,
-        made: impl FnMut(Storage),
+        blanks: impl FnOnce(usize) -> Vec<Key>,
     ) -> Result<Batched> {
         let link = &self.link;
         if incoming.len() < 2
@@ -107,12 +107,13 @@ impl Swap {
         }
         let (joined, mut progress) =
             (Joined { members: incoming, ends: &ends }, UploadProgress::default());
-        let batch =
-            link.upload_scattered(Input::source(&joined), &runs, &claim.uses, &mut progress);
+        let upload = || link.upload_scattered(Input::source(&joined), &runs, &claim.uses, &mut progress);
+        let mut keys = Vec::new();
+        let batch = link.beside(runs.len(), upload, || keys = blanks(ends.len()));
         claim.uses.merge(&progress.writes);
         batch?;
 
-        // One that the batch has only begun is made anew by the next.
+        // One that the batch has only begun is filled anew by the next.
         let whole = &incoming[..ends.partition_point(|&end| end <= progress.done)];
         if whole.is_empty() {
             return Ok(Batched::Nothing);
@@ -121,18 +122,12 @@ impl Swap {
             .fetch_add(whole.iter().map(|member| member.layout.size()).sum(), Ordering::Relaxed);
         let (mut table, origin) =
             (self.lock(), if are_loaded { Content::Loaded } else { Content::Written });
-        let adopt = |(member, block): (&Incoming<'_>, Block)| {
-            let resident = Resident {
-                memory: Memory::Pooled(block),
-                uses: claim.uses.clone(),
-                written: progress.written.clone(),
-            };
-            let key = table.insert_resident(member.layout, resident, origin);
-            Storage { swap: self.clone(), size: table[key.id].size, key }
-        };
-        whole.iter().zip(claim.blocks.by_ref()).map(adopt).for_each(made);
+        for (key, block) in keys[..whole.len()].iter().zip(claim.blocks.by_ref()) {
+            let (uses, written) = (claim.uses.clone(), progress.written.clone());
+            table.house(key.id, Resident { memory: Memory::Pooled(block), uses, written }, origin);
+        }
         drop(table);
-        Ok(Batched::Made(progress.stall))
+        Ok(Batched::Filled(whole.len(), progress.stall))
     }
 
     /// Blocks for the first members, and where each ends among the upload's bytes.

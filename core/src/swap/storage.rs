@@ -33,7 +33,8 @@ impl Storage {
         let mut table = swap.lock();
         let (block, uses) = table.take_free_block(size, streams.compute)?;
         let resident = Resident { memory: Memory::Pooled(block), uses, written: None };
-        let key = table.insert_resident(layout, resident, Content::Blank);
+        let key = table.insert(layout);
+        table.house(key.id, resident, Content::Blank);
         Some(Self { swap: swap.clone(), size, key })
     }
 

@@ -147,23 +147,17 @@ impl Table {
         self.key(id)
     }
 
-    /// Adds an entry that has a block of the pool already.
-    pub fn insert_resident(
-        &mut self,
-        layout: &Layout,
-        resident: Resident,
-        content: Content,
-    ) -> Key {
-        let key = self.insert(layout);
-        let entry = &mut self.entries[key.id];
+    /// Gives a blank entry a block of the pool.
+    pub fn house(&mut self, id: EntryId, resident: Resident, content: Content) {
+        let entry = &mut self.entries[id];
+        debug_assert!(entry.blank && entry.resident.is_none() && !entry.is_held());
         (entry.resident, entry.blank) = (Some(resident), content == Content::Blank);
         if content == Content::Loaded {
-            self.history.observe_load(key.id);
+            self.history.observe_load(id);
         }
-        self.history.observe_placement(key.id, self[key.id].block_size());
-        self.tally(key.id, |total, share| *total += share);
-        self.rerank(key.id, [None; 2], self.ranks(key.id));
-        key
+        self.history.observe_placement(id, self[id].block_size());
+        self.tally(id, |total, share| *total += share);
+        self.rerank(id, [None; 2], self.ranks(id));
     }
 
     pub fn key(&self, id: EntryId) -> Key {

@@ -6,11 +6,10 @@ use std::sync::Arc;
 use super::entry::{Backup, Motion};
 use super::placement::Obstacle;
 use super::saving::Purpose;
-use super::{Access, Storage, Swap};
+use super::{Access, Storage};
 use crate::backend::COPY_ALIGNMENT;
 use crate::error::Result;
 use crate::memory::SpillFile;
-use crate::shape::Layout;
 use crate::transfer::{Input, Source, Target, UploadProgress};
 
 /// A backup that is the only copy, and that nothing else touches until this is dropped.
@@ -67,24 +66,21 @@ impl Source for Patched<'_> {
 }
 
 impl Storage {
-    /// Storage that holds `input`, in the nearest tier that has room for it without an eviction.
-    pub async fn load(swap: &Arc<Swap>, layout: &Layout, input: Input<'_>) -> Result<Self> {
-        let storage = Self::blank(swap, layout);
-        let (id, size) = (storage.key.id, storage.size);
+    /// Fills blank storage, in the nearest tier that has room for it without an eviction.
+    pub async fn load(&self, input: Input<'_>) -> Result<()> {
+        let (swap, id, size) = (&self.swap, self.key.id, self.size);
         if size == 0 || swap.lock().place_loaded(id) {
-            return storage.write(0, size, input).await.map(|()| storage);
+            return self.write(0, size, input).await;
         }
         let host = match (swap.try_allocate_host(size), &swap.spill) {
             (Ok(Some(host)), _) => host,
-            (_, Some(file)) => {
-                return storage.rewrite_on_disk(file, 0..size, input).await.map(|()| storage);
-            }
+            (_, Some(file)) => return self.rewrite_on_disk(file, 0..size, input).await,
             (_, None) => swap.allocate_host(size).await??,
         };
         // SAFETY: the block is new, and not shared yet.
         swap.link.copy_all_on_host(input, Target::new(unsafe { host.bytes_mut() }), 0).await?;
         swap.lock().store(id, Backup::Raw(host));
-        Ok(storage)
+        Ok(())
     }
 
     /// Writes `len` bytes of `input` at `offset`. It returns when the last of them is queued.

@@ -59,9 +59,9 @@ impl Device {
     ) -> Completion<'a, Tensor> {
         let (device, layout) = (self.clone(), Layout::new(dtype, shape));
         self.lazily(async move {
-            let layout = layout?;
-            let storage = Storage::load(device.swap(), &layout, Input::source(&source)).await?;
-            Ok(Tensor::new(Value::pooled(storage, layout, device)))
+            let value = Value::blank(device, layout?);
+            value.storage.load(Input::source(&source)).await?;
+            Ok(Tensor::new(value))
         })
     }
 

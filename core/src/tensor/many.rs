@@ -5,7 +5,7 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::order::Completion;
 use crate::shape::{DType, IntoShape, Layout};
-use crate::swap::{Batched, Incoming, Storage};
+use crate::swap::{Batched, Incoming};
 use crate::transfer::{Input, Source};
 
 impl Device {
@@ -66,23 +66,31 @@ impl Device {
     }
 
     async fn make_many(&self, incoming: &[Incoming<'_>], are_loaded: bool) -> Result<Vec<Tensor>> {
-        let (swap, mut tensors) = (self.swap(), Vec::with_capacity(incoming.len()));
-        let add = |tensors: &mut Vec<Tensor>, storage| {
-            let layout = incoming[tensors.len()].layout.clone();
-            tensors.push(Tensor::new(Value::pooled(storage, layout, self.clone())));
+        let (swap, mut tensors, mut filled) = (self.swap(), Vec::with_capacity(incoming.len()), 0);
+        let make_up_to = |tensors: &mut Vec<Tensor>, end: usize| {
+            let blank = |next: &Incoming<'_>| Value::blank(self.clone(), next.layout.clone());
+            tensors.extend(incoming[..end].iter().skip(tensors.len()).map(blank).map(Tensor::new));
         };
-        while let Some(&Incoming { layout, input }) = incoming.get(tensors.len()) {
-            let rest = &incoming[tensors.len()..];
-            match swap.upload_batch(rest, are_loaded, |storage| add(&mut tensors, storage))? {
-                Batched::Made(_) if tensors.len() == incoming.len() => {}
-                Batched::Made(stall) => swap.link.pause(stall).await,
-                Batched::Nothing if are_loaded => {
-                    add(&mut tensors, Storage::load(swap, layout, input).await?)
+        while let Some(&Incoming { input, .. }) = incoming.get(filled) {
+            let blanks = |count| {
+                make_up_to(&mut tensors, filled + count);
+                tensors[filled..][..count].iter().map(|tensor| tensor.0.storage.key).collect()
+            };
+            match swap.upload_batch(&incoming[filled..], are_loaded, blanks)? {
+                Batched::Filled(count, stall) => {
+                    filled += count;
+                    if filled < incoming.len() {
+                        swap.link.pause(stall).await;
+                    }
                 }
                 Batched::Nothing => {
-                    let storage = Storage::blank(swap, layout);
-                    storage.write(0, storage.size, input).await?;
-                    add(&mut tensors, storage);
+                    make_up_to(&mut tensors, filled + 1);
+                    let storage = &tensors[filled].0.storage;
+                    match are_loaded {
+                        true => storage.load(input).await?,
+                        false => storage.write(0, storage.size, input).await?,
+                    }
+                    filled += 1;
                 }
             }
         }

@@ -15,7 +15,7 @@ use crate::portable::{HAS_THREADS, MaybeSync};
 use crate::units::{KIB, power_of_two_below};
 
 /// A share of a copy below this does not repay another thread.
-const SMALLEST_SHARE: u64 = 1024 * KIB;
+pub(super) const SMALLEST_SHARE: u64 = 1024 * KIB;
 const SMALLEST_CHUNK: u64 = 512 * KIB;
 
 /// A DMA below this takes longer to queue than its overlap with the next chunk's copy saves.

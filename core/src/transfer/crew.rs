@@ -14,7 +14,7 @@ use std::time::Duration;
 use web_time::Instant;
 
 use crate::order::threads;
-use crate::portable::MaybeSync;
+use crate::portable::{MaybeSend, MaybeSync};
 
 trait Chore: Fn() + MaybeSync {}
 impl<F: Fn() + MaybeSync> Chore for F {}
@@ -65,12 +65,35 @@ impl Crew {
         if hands <= 1 {
             return chore();
         }
+        self.share(hands - 1, &chore, &chore);
+    }
+
+    /// Runs `mine` here, and `theirs` on another thread meanwhile, or here afterwards if none comes.
+    pub fn join<T: MaybeSend>(
+        &self,
+        theirs: impl FnOnce() -> T + MaybeSend,
+        mine: impl FnOnce(),
+    ) -> T {
+        let (theirs, made) = (parking_lot::Mutex::new(Some(theirs)), parking_lot::Mutex::new(None));
+        let chore = || {
+            let taken = theirs.lock().take();
+            if let Some(result) = taken.map(|theirs| theirs()) {
+                *made.lock() = Some(result);
+            }
+        };
+        self.share(1, &chore, || {
+            mine();
+            chore();
+        });
+        made.into_inner().expect("one of the two threads has run it")
+    }
+
+    fn share(&self, helpers: usize, chore: &dyn Chore, own: impl FnOnce()) {
         // SAFETY: helpers reach the chore only through the job, which `withdraw` removes before
         // this function returns or unwinds, once no helper is inside.
-        let id = self.post(hands - 1, unsafe {
-            std::mem::transmute::<&dyn Chore, &'static dyn Chore>(&chore)
-        });
-        let own_panic = catch_unwind(AssertUnwindSafe(&chore)).err();
+        let id =
+            self.post(helpers, unsafe { std::mem::transmute::<&dyn Chore, &'static dyn Chore>(chore) });
+        let own_panic = catch_unwind(AssertUnwindSafe(own)).err();
         if let Some(panic) = self.withdraw(id).or(own_panic) {
             resume_unwind(panic);
         }

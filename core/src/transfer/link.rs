@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use super::batch::{Batch, SMALLEST_UPLOAD};
+use super::batch::{Batch, SMALLEST_SHARE, SMALLEST_UPLOAD};
 use super::crew::Crew;
 use super::staging::{MIN_SLOT, Staging};
 use super::stores::StoreChoice;
@@ -12,7 +12,7 @@ use super::{Input, Stall, Target, TransferManager};
 use crate::error::{Error, Result};
 use crate::memory::{HostPool, Pinning};
 use crate::order::Streams;
-use crate::portable::{HAS_THREADS, MaybeSync};
+use crate::portable::{HAS_THREADS, MaybeSend, MaybeSync};
 use crate::units::{ByteSize, MIB};
 
 /// Large enough that a DMA's fixed cost is a few percent of it.
@@ -105,6 +105,21 @@ impl Link {
     pub fn trim(&self) {
         self.staging.trim();
         self.host.trim();
+    }
+
+    /// Runs a `transfer` of `len` bytes, and `meanwhile` on this thread, beside it if that repays a helper.
+    pub fn beside<T: MaybeSend>(
+        &self,
+        len: u64,
+        transfer: impl FnOnce() -> T + MaybeSend,
+        meanwhile: impl FnOnce(),
+    ) -> T {
+        if self.threads > 1 && len >= SMALLEST_SHARE {
+            return self.crew.join(transfer, meanwhile);
+        }
+        let outcome = transfer();
+        meanwhile();
+        outcome
     }
 
     /// Waits between two batches. With nothing to wait for, other futures get a turn.
