@@ -42,7 +42,11 @@ pub(crate) unsafe fn checksum(src: Span, dst: Span) -> Box<dyn Job> {
     })
 }
 
-pub(crate) unsafe fn launch(source: Source, grid: [u32; 3], arguments: Vec<Argument>) -> Box<dyn Job> {
+pub(crate) unsafe fn launch(
+    source: Source,
+    grid: [u32; 3],
+    arguments: Vec<Argument>,
+) -> Box<dyn Job> {
     // SAFETY: the caller's promise.
     Box::new(move || run_user_code("a kernel", move || unsafe { source.run(grid, &arguments) }))
 }

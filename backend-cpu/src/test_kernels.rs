@@ -9,13 +9,8 @@ type Body = fn(&Call<'_>) -> Result<()>;
 
 /// The kernels that the conformance suite asks for.
 pub fn test_kernels() -> Vec<Kernel> {
-    let bodies: [(&str, Body); 5] = [
-        ("axpy", axpy),
-        ("add", add),
-        ("add_from_source", add),
-        ("slow_copy", slow_copy),
-        ("sum_tuple", sum_tuple),
-    ];
+    let bodies: [(&str, Body); 4] =
+        [("axpy", axpy), ("add", add), ("slow_copy", slow_copy), ("sum_tuple", sum_tuple)];
     bodies.map(|(name, body)| Kernel::new(name).with(Source::new(body))).into()
 }
 

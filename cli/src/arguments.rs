@@ -65,11 +65,7 @@ pub enum Command {
     /// List every device, and say why a platform has none
     Devices,
     /// Run the conformance suite on a device
-    Conform {
-        /// Allocate each tensor by itself, so that a memory checker sees where it ends
-        #[arg(long)]
-        no_pooling: bool,
-    },
+    Conform(crate::commands::ConformSettings),
     /// Measure this machine
     Bench(crate::bench::Settings),
 }
@@ -96,6 +92,10 @@ impl Arguments {
             Some(budget) => options.budget(budget),
             None => options,
         })
+    }
+
+    pub fn names_platform_other_than(&self, name: &str) -> bool {
+        self.device.as_ref().and_then(Selector::platform).is_some_and(|named| named != name)
     }
 
     /// Runs `work`, and writes its trace if that is asked for, also after a failure.

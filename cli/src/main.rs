@@ -55,9 +55,7 @@ fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
         }
         Command::Inspect { file } => finish(commands::inspect(arguments, file)?, arguments),
         Command::Devices => finish(commands::devices()?, arguments),
-        Command::Conform { no_pooling } => {
-            finish(commands::conform(arguments, !no_pooling)?, arguments)
-        }
+        Command::Conform(settings) => finish(commands::conform(arguments, settings)?, arguments),
     }
 }
 

@@ -111,6 +111,25 @@ fn conform_reports_each_case() {
 }
 
 #[test]
+fn conform_picks_cases_and_runs_them_on_a_strict_card() {
+    let strict =
+        report(&["conform", "--strict", "--seed", "9", "loans::", "--full", "below_2048"], &[]);
+    assert_eq!(
+        (&strict["passed"], &strict["device_name"]),
+        (&json!(5), &json!("strict CPU, seed 9"))
+    );
+    assert_fails(&["conform", "--device", "cpu", "below_2048"], &[], 2, &["no case", "--full"]);
+    assert_fails(&["conform", "--strict", "--device", "wgpu"], &[], 2, &["--device cpu"]);
+}
+
+#[test]
+fn conform_soaks_a_device() {
+    let report = report(&["conform", "--device", "cpu", "--soak", "1500"], &[]);
+    assert_eq!((&report["passed"], &report["soak"]["steps"]), (&json!(1), &json!(2000)));
+    assert!(report["soak"]["done"].as_u64().unwrap() > 1000, "{report}");
+}
+
+#[test]
 fn a_bad_file_is_named_and_ends_with_status_1() {
     let whole = checkpoint("a");
     for command in ["stream", "inspect"] {

@@ -6,9 +6,12 @@ use tensorferry_core::{
     Completion, ComputeStream, DType, Device, Error, ErrorKind, MaybeSend, Result, Tensor, crc32c,
 };
 
+use crate::need::Lack;
+pub(crate) use crate::need::{Need, require};
+
 pub(crate) enum Stop {
     Failed(String),
-    Unsupported(&'static str),
+    Unsupported(Lack),
 }
 
 pub(crate) type Verdict<T = ()> = std::result::Result<T, Stop>;
@@ -63,11 +66,6 @@ macro_rules! cases {
 }
 
 pub(crate) use {cases, ensure, ensure_eq};
-
-/// Ends the case as unsupported unless the device reports the capability.
-pub(crate) fn require(has: bool, capability: &'static str) -> Verdict {
-    if has { Ok(()) } else { Err(Stop::Unsupported(capability)) }
-}
 
 /// The error of something that must fail as `kind`, with all of `words` in its message.
 #[track_caller]

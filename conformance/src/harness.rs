@@ -9,6 +9,8 @@ use crate::{Outcome, Subject, cases};
 
 /// Runs every case on every device of the platforms that `register` adds, each as a test of its own.
 ///
+/// The exhaustive cases are ignored tests, which `--include-ignored` runs.
+///
 /// A platform with no device shows as one ignored test, with the reason. It fails instead if
 /// `TENSORFERRY_REQUIRE`, a list such as `cpu,wgpu`, names it.
 pub fn test_main(
@@ -42,7 +44,7 @@ fn device_trials(registry: &Registry, id: DeviceId, kernels: &[Kernel]) -> Vec<T
     let trial = |case: crate::Case| {
         let subject = subject.clone();
         Trial::ignorable_test(format!("{id}::{}", case.name()), move || {
-            match pollster::block_on(case.run(&subject?)) {
+            match case.run_blocking(&subject?) {
                 Outcome::Passed => Ok(Completion::Completed),
                 Outcome::Failed(why) => Err(why.into()),
                 Outcome::Unsupported(what) => {
@@ -50,6 +52,7 @@ fn device_trials(registry: &Registry, id: DeviceId, kernels: &[Kernel]) -> Vec<T
                 }
             }
         })
+        .with_ignored_flag(case.is_exhaustive())
     };
     cases().map(trial).collect()
 }

@@ -68,8 +68,8 @@ pub use registry::Registry;
 pub use shape::{DType, Element, IntoShape, MAX_TREE_DEPTH, Scalar, Shape, Tree};
 pub use swap::Pack;
 pub use tensor::{
-    DeviceBuffer, DeviceSlice, HostGuard, HostSlice, HostTensor, Lease, Loan, Tensor, TensorMut, Tuple,
-    TupleElement,
+    DeviceBuffer, DeviceSlice, HostGuard, HostSlice, HostTensor, Lease, Loan, Tensor, TensorMut,
+    Tuple, TupleElement,
 };
 pub use trace::Trace;
 pub use transfer::Source;

@@ -58,7 +58,8 @@ impl Drop for Owner {
     fn drop(&mut self) {
         let (mut state, addresses) = (self.world.lock(), addresses_of(&self.plain.span()));
         state.check_unused(&addresses);
-        let kept: Vec<_> = state.heap.at(addresses.start).blocks.iter().flat_map(Ranges::iter).collect();
+        let kept: Vec<_> =
+            state.heap.at(addresses.start).blocks.iter().flat_map(Ranges::iter).collect();
         for block in kept {
             let message = format!("{} never went back to their pool", state.heap.describe(&block));
             state.violations.report(ViolationKind::Leak, message);
@@ -124,7 +125,8 @@ unsafe impl Allocator for StrictAllocator {
 
     fn allocate(&self, size: u64) -> Result<Region> {
         let charged = self.charge(size)?;
-        let plain = PLAIN.allocate(size).inspect_err(|_| self.world.lock().heap.in_use -= charged)?;
+        let plain =
+            PLAIN.allocate(size).inspect_err(|_| self.world.lock().heap.in_use -= charged)?;
         if self.kind != MemoryKind::Unified {
             // SAFETY: nobody else has the region yet.
             drop(unsafe { Poison::new(plain.span()) });

@@ -32,7 +32,8 @@ impl Ranges {
     /// The first part of `range` that none of them covers.
     fn gap_in(&self, range: &Range<u64>) -> Option<Range<u64>> {
         let mut start = range.start;
-        while let Some((_, &end)) = self.0.range(..=start).next_back().filter(|last| *last.1 > start)
+        while let Some((_, &end)) =
+            self.0.range(..=start).next_back().filter(|last| *last.1 > start)
         {
             start = end;
             if start >= range.end {

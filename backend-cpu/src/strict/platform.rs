@@ -122,7 +122,11 @@ impl Program for StrictProgram {
         } else if count > MAX_BINDINGS {
             format!("{count} tensors are above the limit of {MAX_BINDINGS}")
         } else if largest > MAX_BINDING {
-            format!("{} are above the binding limit of {}", ByteSize(largest), ByteSize(MAX_BINDING))
+            format!(
+                "{} are above the binding limit of {}",
+                ByteSize(largest),
+                ByteSize(MAX_BINDING)
+            )
         } else {
             return Ok(());
         };

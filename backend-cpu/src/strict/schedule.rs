@@ -124,7 +124,8 @@ impl Schedule {
                     submission.poisons.push(poison.clone());
                 }
             }
-            if let Some((_, poisons)) = running.as_mut().filter(|(all, _)| all.iter().any(touches)) {
+            if let Some((_, poisons)) = running.as_mut().filter(|(all, _)| all.iter().any(touches))
+            {
                 poisons.push(poison.clone());
             }
         }

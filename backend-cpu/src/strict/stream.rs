@@ -80,7 +80,8 @@ impl StrictStream {
         pairs: &[(&Span, &Span)],
         alignment: u64,
     ) -> Result<()> {
-        let uses = pairs.iter().flat_map(|&(src, dst)| [(src, false, alignment), (dst, true, alignment)]);
+        let uses =
+            pairs.iter().flat_map(|&(src, dst)| [(src, false, alignment), (dst, true, alignment)]);
         let copies = pairs.iter().map(|(src, dst)| (plain(src), plain(dst))).collect();
         let what = match request {
             Request::CopyToDevice => "a copy to the device",
@@ -203,7 +204,9 @@ unsafe impl Stream for StrictStream {
         }
         let what = format!("the kernel from {}", source.origin());
         // SAFETY: the same contract.
-        self.queue(Request::Launch, what, &uses, unsafe { jobs::launch(source, grid, plain_arguments) })
+        self.queue(Request::Launch, what, &uses, unsafe {
+            jobs::launch(source, grid, plain_arguments)
+        })
     }
 
     unsafe fn run_codec(&mut self, job: &pack::Job) -> Result<()> {

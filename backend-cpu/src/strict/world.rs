@@ -59,7 +59,8 @@ impl World {
                 }
             }
         };
-        if let Err(error) = std::thread::Builder::new().name("ferry-strict".into()).spawn(look_after)
+        if let Err(error) =
+            std::thread::Builder::new().name("ferry-strict".into()).spawn(look_after)
         {
             log::warn!("work will advance only while a completion is polled: {error}");
         }
@@ -122,8 +123,10 @@ impl State {
         } else if let Some((earlier, its)) = self.order.conflict(stream, access) {
             let shared = overlap(&its.addresses, &access.addresses).unwrap_or_default();
             let (bytes, verb) = (self.heap.describe(&shared), access.verb());
-            let message =
-                format!("{who} {verb} {bytes}, and is not ordered after {earlier}, which {} them", its.verb());
+            let message = format!(
+                "{who} {verb} {bytes}, and is not ordered after {earlier}, which {} them",
+                its.verb()
+            );
             (ViolationKind::Race, message)
         } else {
             return Ok(());
@@ -154,7 +157,9 @@ impl State {
         let access = Access { addresses: addresses.clone(), writes: true };
         if let Some((user, its)) = self.order.conflict(None, &access) {
             let (bytes, verb) = (self.heap.describe(addresses), its.verb());
-            let message = format!("{bytes} are freed, and {user}, which {verb} them, is not known to have ended");
+            let message = format!(
+                "{bytes} are freed, and {user}, which {verb} them, is not known to have ended"
+            );
             self.violations.report(ViolationKind::UseAfterFree, message);
         }
     }

@@ -21,6 +21,7 @@ async fn the_budget_goes_down_and_up(subject: &Subject) -> Verdict {
         device.set_budget(budget).await?;
         ensure_eq!(device.stats().budget, Some(budget));
         for (tensor, bytes) in tensors.iter().cycle().take(40) {
+            drop(tensor.lease().await?);
             ensure!(device.stats().reserved <= budget, device.stats());
             holds(tensor, bytes).await?;
         }
@@ -81,7 +82,7 @@ async fn a_lower_host_budget_spills(subject: &Subject) -> Verdict {
     // With room again, a tensor is read from the disk only once more.
     device.set_host_budget(64 * MIB).await?;
     for (tensor, bytes) in tensors.iter().cycle().take(48) {
-        holds(tensor, bytes).await?;
+        holds(tensor.lease().await?.tensor(), bytes).await?;
     }
     ensure!(device.stats().bytes_from_disk <= stats.spilled, device.stats());
     Ok(())

@@ -25,7 +25,7 @@ async fn it_is_the_standard_crc32c(subject: &Subject) -> Verdict {
 
 async fn it_downloads_nothing(subject: &Subject) -> Verdict {
     let device = subject.open().await?;
-    require(device.capabilities().checksum, "checksums")?;
+    require(&device, Need::Checksum)?;
     for len in [4 * KIB + 1, 32 * KIB, 64 * KIB + 16, MIB - 15, 37 * MIB + 5] {
         let (tensor, bytes) = noisy(&device, len, len).await?;
         ensure_eq!(tensor.checksum().await?, crc32c(&bytes));

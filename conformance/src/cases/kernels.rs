@@ -10,7 +10,8 @@ cases![
     evicted_inputs_come_back_together,
     a_compile_error_has_the_compilers_message,
     a_missing_source_is_named,
-    a_writable_input_or_a_wrong_argument_is_refused,
+    a_writable_input_is_refused,
+    a_wrong_argument_is_refused,
     a_launch_past_a_limit_works_or_names_it,
     a_download_waits_for_a_slow_kernel,
     an_input_outlives_its_handle_and_its_eviction,
@@ -108,20 +109,10 @@ async fn evicted_inputs_come_back_together(subject: &Subject) -> Verdict {
     Ok(())
 }
 
-/// Ends the case as unsupported if `kernel` needs a compiler that this machine lacks.
-fn require_compiler(subject: &Subject, kernel: &Kernel) -> Verdict {
-    require(
-        !kernel
-            .compile(subject.device())
-            .is_err_and(|error| error.kind() == ErrorKind::Unavailable),
-        "an installed compiler",
-    )
-}
-
 async fn a_compile_error_has_the_compilers_message(subject: &Subject) -> Verdict {
-    let broken = subject.kernel("broken").map_err(|_| Stop::Unsupported("a compiler"))?;
-    require_compiler(subject, broken)?;
     let device = subject.open().await?;
+    require(&device, Need::Compiler)?;
+    let broken = subject.kernel("broken")?;
     refused(device.launch(broken).await, ErrorKind::Compile, &["broken", "no_such_name"])?;
     all_are(&filled(&device, 4, 1).await?, 1).await
 }
@@ -136,12 +127,11 @@ async fn a_missing_source_is_named(subject: &Subject) -> Verdict {
     Ok(())
 }
 
-/// A kernel that declares nothing is found out only when it runs, so either the launch fails, or the sync.
-async fn a_writable_input_or_a_wrong_argument_is_refused(subject: &Subject) -> Verdict {
-    let add = subject.kernel("add_from_source")?;
-    require_compiler(subject, add)?;
+/// Only text says for sure which arguments a kernel writes.
+async fn a_writable_input_is_refused(subject: &Subject) -> Verdict {
     let device = subject.open().await?;
-    let mut x = filled(&device, 4, 1).await?;
+    require(&device, Need::Compiler)?;
+    let (add, mut x) = (subject.kernel("add_from_source")?, filled(&device, 4, 1).await?);
     device.launch(add).donate(&mut x).scalar(1u32).scalar(4u32).await?;
     let launched = device.launch(add).input(&x).scalar(1u32).scalar(4u32).await;
     refused(
@@ -149,6 +139,12 @@ async fn a_writable_input_or_a_wrong_argument_is_refused(subject: &Subject) -> V
         ErrorKind::InvalidInput,
         &["input", "writable"],
     )?;
+    all_are(&x, 2).await
+}
+
+/// A kernel that declares nothing is found out only when it runs, so either the launch fails, or the sync.
+async fn a_wrong_argument_is_refused(subject: &Subject) -> Verdict {
+    let (device, add) = (subject.open().await?, subject.kernel("add")?);
     for launch in [
         device.launch(add).output(DType::U32, [4]).scalar(1u32),
         device.launch(add).output(DType::U32, [4]).scalar(1u64).scalar(4u32),
@@ -162,7 +158,7 @@ async fn a_writable_input_or_a_wrong_argument_is_refused(subject: &Subject) -> V
         &["another open device"],
     )?;
     device.sync_all().await?;
-    all_are(&x, 2).await
+    all_are(&filled(&device, 4, 1).await?, 1).await
 }
 
 async fn a_launch_past_a_limit_works_or_names_it(subject: &Subject) -> Verdict {
@@ -197,7 +193,7 @@ async fn a_download_waits_for_a_slow_kernel(subject: &Subject) -> Verdict {
 
 async fn an_input_outlives_its_handle_and_its_eviction(subject: &Subject) -> Verdict {
     let (device, count) = (subject.open_with_budget(MIB).await?, (MIB / 8) as u32);
-    for round in 0..40 {
+    for round in 0..200 {
         let source = filled(&device, count, round).await?;
         source.to_host().await?;
         let copy = slow_copy(subject, &source, &device.stream()).await?.lease().await?;
@@ -209,20 +205,18 @@ async fn an_input_outlives_its_handle_and_its_eviction(subject: &Subject) -> Ver
 }
 
 async fn launches_that_run_ahead_are_held_back(subject: &Subject) -> Verdict {
-    let (device, count) = (subject.open_with_budget(4 * MIB).await?, (MIB / 4) as u32);
-    let mut firsts = Vec::new();
-    for round in 0..50 {
-        firsts.push(
-            slow_copy(subject, &filled(&device, count, round).await?, &device.stream())
-                .await?
-                .rows(..1)
-                .await?,
-        );
+    let (device, slow) = (subject.open_with_budget(32 * MIB).await?, subject.kernel("slow_copy")?);
+    let (mut values, mut firsts) = (vec![0u32; 2 << 20], Vec::new());
+    for round in 0..200 {
+        values[0] = round;
+        let large = device.upload(&values, [values.len()]).await?;
+        let launch = device.launch(slow).input(&large).output(DType::U32, [1]);
+        firsts.extend(launch.scalar(1u32).scalar(3000u32).await?);
     }
     for (first, round) in firsts.iter().zip(0..) {
         all_are(first, round).await?;
     }
-    ensure!(device.stats().peak_reserved <= 4 * MIB, device.stats());
+    ensure!(device.stats().peak_reserved <= 32 * MIB, device.stats());
     Ok(())
 }
 

@@ -18,7 +18,7 @@ cases![
 
 async fn statistics_count_what_happened(subject: &Subject) -> Verdict {
     let device = subject.open_with_budget(64 * MIB).await?;
-    let rounded = if subject.pooling { 1024 } else { 1008 };
+    let rounded = if device.capabilities().pooling { 1024 } else { 1008 };
     let (small, large) = (noisy(&device, 1001, 1).await?.0, noisy(&device, 3 * MIB, 2).await?.0);
     ensure_eq!((small.size(), small.allocated_size()), (1001, rounded));
     ensure!(!small.allocator_name().is_empty());
@@ -54,8 +54,8 @@ async fn trim_returns_everything(subject: &Subject) -> Verdict {
 }
 
 async fn freed_memory_is_reused(subject: &Subject) -> Verdict {
-    require(subject.pooling, "pooling")?;
     let device = subject.open().await?;
+    require(&device, Need::Pooling)?;
     for len in [100, MIB, 20 * MIB] {
         device.zeros(DType::U8, [len]).await?;
         let reserved = device.stats().reserved;

@@ -1,5 +1,6 @@
 //! The cases, by subject.
 
+mod accounting;
 mod across;
 mod batches;
 mod budgets;
@@ -7,13 +8,17 @@ mod checksums;
 mod computations;
 mod copies;
 mod cycles;
+mod directions;
 mod donation;
+mod exhaustive;
 mod foreign;
 mod futures;
 mod hints;
 mod kernels;
+mod loans;
 mod memory;
 mod packing;
+mod programs;
 mod swapping;
 mod tiers;
 mod traces;
@@ -24,10 +29,12 @@ mod variables;
 
 pub(crate) const GROUPS: &[&[crate::Case]] = &[
     transfers::CASES,
+    directions::CASES,
     batches::CASES,
     copies::CASES,
     checksums::CASES,
     memory::CASES,
+    accounting::CASES,
     swapping::CASES,
     cycles::CASES,
     hints::CASES,
@@ -42,6 +49,9 @@ pub(crate) const GROUPS: &[&[crate::Case]] = &[
     computations::CASES,
     tuples::CASES,
     foreign::CASES,
+    loans::CASES,
     unified::CASES,
     across::CASES,
+    programs::CASES,
+    exhaustive::CASES,
 ];

@@ -21,7 +21,7 @@ cases![
 
 async fn open(subject: &Subject, options: Options) -> Verdict<Device> {
     let device = subject.open_with(options.pack(Pack::On)).await?;
-    require(device.capabilities().packing, "packing")?;
+    require(&device, Need::Packing)?;
     Ok(device)
 }
 

@@ -74,7 +74,7 @@ async fn tensors_over_the_budget_are_evicted_and_come_back(subject: &Subject) ->
 
 async fn nothing_moves_while_everything_fits(subject: &Subject) -> Verdict {
     let device = subject.open_with_budget(32 * MIB).await?;
-    require(device.capabilities().checksum, "checksums")?;
+    require(&device, Need::Checksum)?;
     let tensors = many_noisy(&device, 8, 4 * MIB).await?;
     for (tensor, bytes) in tensors.iter().cycle().take(16) {
         ensure_eq!(tensor.checksum().await?, crc32c(bytes));

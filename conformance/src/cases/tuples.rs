@@ -11,6 +11,8 @@ cases![
     a_kernel_takes_a_whole_tuple_which_leases_its_leaves,
     tables_are_read_back_and_buffers_gathered,
     taking_a_subtree_moves_it_and_leaves_a_hole,
+    thousands_of_tuples_are_exact_on_two_streams,
+    thousands_of_trees_are_exact_beside_kernels_on_two_streams,
 ];
 
 async fn nested_trees_go_up_and_come_down(subject: &Subject) -> Verdict {
@@ -62,7 +64,7 @@ async fn a_tuple_needs_addresses_and_a_tuple(subject: &Subject) -> Verdict {
 
 /// `(1, (20, 300))`, each a tensor of `count`.
 async fn sample(device: &Device, count: u32) -> Verdict<Tree<Tensor>> {
-    require(device.capabilities().addresses, "addresses")?;
+    require(device, Need::Addresses)?;
     let inner = Tree::tuple([filled(device, count, 20).await?, filled(device, count, 300).await?]);
     Ok(Tree::Tuple(vec![filled(device, count, 1).await?.into(), inner]))
 }
@@ -102,6 +104,7 @@ async fn tables_are_read_back_and_buffers_gathered(subject: &Subject) -> Verdict
             Tree::Tuple(Vec::new()),
         ]))
         .await?;
+    ensure!(matches!(tuple.elements(), [TupleElement::Leaf(_), TupleElement::Tuple(_), _, _]));
     let entries = tuple.read_table().await?;
     ensure_eq!(device.stats().bytes_to_host, 4 * 8);
     let address = repeated.lease().await?.view::<u32>()?.address();
@@ -136,5 +139,50 @@ async fn taking_a_subtree_moves_it_and_leaves_a_hole(subject: &Subject) -> Verdi
     all_are(leaf.tensor(), 300).await?;
     drop(leaf);
     ensure_eq!(device.stats().live, 0);
+    Ok(())
+}
+
+/// `(round, (2 * round, 4 * round))`, with as many elements each as the round decides.
+async fn numbered_tree(device: &Device, round: u32) -> Verdict<Tree<Tensor>> {
+    let values = [1, 2, 4].map(|factor| vec![factor * round; 1 + (round * factor) as usize % 200]);
+    let leaf = |index: usize| HostSlice::new(&values[index], [values[index].len()]);
+    let tree = Tree::Tuple(vec![leaf(0)?.into(), Tree::tuple([leaf(1)?, leaf(2)?])]);
+    Ok(device.upload_tree(&tree).await?)
+}
+
+/// Each tuple is dropped while its kernel is queued, so its tables are soon another's.
+async fn thousands_of_tuples_are_exact_on_two_streams(subject: &Subject) -> Verdict {
+    let device = subject.open().await?;
+    require(&device, Need::Addresses)?;
+    let (streams, mut sums) = ([device.stream(), device.create_stream()?], Vec::new());
+    for round in 0..2000 {
+        let (tree, stream) = (numbered_tree(&device, round).await?, &streams[round as usize % 2]);
+        if round % 251 == 0 {
+            slow_copy(subject, tree.leaf(&[0])?, stream).await?;
+        }
+        let tuple = device.lay_out(&tree).await?;
+        let launch = device.launch(subject.kernel("sum_tuple")?).tuple(&tuple);
+        sums.extend(launch.output(DType::U32, [2]).on(stream).await?);
+    }
+    for (sum, round) in device.download_many(&sums).await?.iter().zip(0..) {
+        ensure_eq!(sum.as_slice::<u32>()?, [7 * round, 0]);
+    }
+    Ok(())
+}
+
+async fn thousands_of_trees_are_exact_beside_kernels_on_two_streams(subject: &Subject) -> Verdict {
+    let (device, add) = (subject.open().await?, subject.kernel("add")?);
+    let streams = [device.stream(), device.create_stream()?];
+    for round in 0..2000 {
+        let mut tree = numbered_tree(&device, round).await?;
+        let Tree::Leaf(mut first) = tree.take(&[0])? else { return Err(failure("it is a leaf")) };
+        let count = first.shape().element_count() as u32;
+        let launch = device.launch(add).donate(&mut first).scalar(1u32).scalar(count);
+        launch.on(&streams[round as usize % 2]).await?;
+        let back = device.download_tree(&Tree::Tuple(vec![first.into(), tree])).await?;
+        for (leaf, expected) in back.leaves().zip([round + 1, 2 * round, 4 * round]) {
+            ensure!(leaf.as_slice::<u32>()?.iter().all(|&value| value == expected), round);
+        }
+    }
     Ok(())
 }

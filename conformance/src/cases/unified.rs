@@ -32,7 +32,7 @@ async fn the_host_fills_a_kernel_runs_and_the_host_reads_with_no_copy(
     subject: &Subject,
 ) -> Verdict {
     let (device, slow, count) = (subject.open().await?, subject.kernel("slow_copy")?, 100_000u32);
-    require(device.capabilities().unified_memory, "unified memory")?;
+    require(&device, Need::UnifiedMemory)?;
     let mut x = device.alloc_unified(DType::U32, [count], 4).await?;
     let mut y = device.alloc_unified(DType::U32, [count], 4).await?;
     ensure!(x.on_host_mut::<u32>().await?.iter().all(|&value| value == 0));
@@ -75,7 +75,7 @@ async fn the_host_fills_a_kernel_runs_and_the_host_reads_with_no_copy(
 
 async fn alignment_is_honoured(subject: &Subject) -> Verdict {
     let device = subject.open().await?;
-    require(device.capabilities().unified_memory, "unified memory")?;
+    require(&device, Need::UnifiedMemory)?;
     let mut kept = Vec::new();
     for alignment in [1, 256, 4 * KIB, 64 * KIB, 2 * MIB] {
         let mut tensor = device.alloc_unified(DType::U8, [1001], alignment).await?;
@@ -88,7 +88,7 @@ async fn alignment_is_honoured(subject: &Subject) -> Verdict {
 
 async fn it_counts_against_the_budget(subject: &Subject) -> Verdict {
     let device = subject.open_with_budget(4 * MIB).await?;
-    require(device.capabilities().unified_memory, "unified memory")?;
+    require(&device, Need::UnifiedMemory)?;
     let (pooled, bytes) = noisy(&device, 3 * MIB, 1).await?;
     let unified = device.alloc_unified(DType::U32, [MIB / 2], 1).await?.freeze();
     ensure_eq!((pooled.is_on_device(), device.stats().unified), (false, 2 * MIB));

@@ -38,7 +38,13 @@ impl Region {
     /// Memory that the host cannot address. Where the API has no addresses, pass 0, and find the
     /// buffer again through [`owner`](Self::owner).
     pub fn on_device(address: u64, size: u64, owner: impl Any + MaybeSend + MaybeSync) -> Self {
-        Self(Arc::new(Memory { address, size, on_host: false, watcher: None, owner: Box::new(owner) }))
+        Self(Arc::new(Memory {
+            address,
+            size,
+            on_host: false,
+            watcher: None,
+            owner: Box::new(owner),
+        }))
     }
 
     /// Memory that the host can address.
@@ -53,7 +59,13 @@ impl Region {
         owner: impl Any + MaybeSend + MaybeSync,
     ) -> Self {
         let address = start.as_ptr().expose_provenance() as u64;
-        Self(Arc::new(Memory { address, size, on_host: true, watcher: None, owner: Box::new(owner) }))
+        Self(Arc::new(Memory {
+            address,
+            size,
+            on_host: true,
+            watcher: None,
+            owner: Box::new(owner),
+        }))
     }
 
     /// The same memory, with a function to run once, when the last handle to the result is dropped.

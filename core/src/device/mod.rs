@@ -17,7 +17,9 @@ pub use open::{Survey, Unavailable};
 pub use options::{Budget, Options, Selector};
 pub use stream::ComputeStream;
 
-use crate::backend::{Allocator, Capabilities, DeviceId, DeviceInfo, Executor, Program, is_in_user_code};
+use crate::backend::{
+    Allocator, Capabilities, DeviceId, DeviceInfo, Executor, Program, is_in_user_code,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::order::{Completion, StreamId, TasksOwner, threads};
 use crate::portable::MaybeSend;

@@ -162,7 +162,9 @@ impl DevicePool {
 
     fn limit(&self) -> u64 {
         match &self.ceiling {
-            Some(ceiling) if self.source.clock.now() < ceiling.ask_again_at => self.effective_capacity(),
+            Some(ceiling) if self.source.clock.now() < ceiling.ask_again_at => {
+                self.effective_capacity()
+            }
             _ => self.capacity(),
         }
     }

@@ -5,7 +5,7 @@ use std::future::Future;
 use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Wake, Waker};
 use std::thread::JoinHandle;
 
 use async_task::Runnable;
@@ -14,6 +14,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::{Completion, threads};
 use crate::backend::simulation::{Background, Scheduler};
+use crate::backend::wake;
 use crate::error::{Error, Result};
 use crate::portable::MaybeSend;
 
@@ -99,7 +100,17 @@ impl<T> Future for Task<T> {
     type Output = T;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
-        self.0.as_mut().map_or(Poll::Pending, |task| task.poll(cx))
+        let waker = Waker::from(Arc::new(Guarded(cx.waker().clone())));
+        self.0.as_mut().map_or(Poll::Pending, |task| task.poll(&mut Context::from_waker(&waker)))
+    }
+}
+
+/// async-task aborts the process if a waker panics.
+struct Guarded(Waker);
+
+impl Wake for Guarded {
+    fn wake(self: Arc<Self>) {
+        wake(self.0.clone());
     }
 }
 
@@ -130,7 +141,11 @@ struct State {
 }
 
 impl Executor {
-    fn new(role: &'static str, max_threads: usize, scheduler: Option<Arc<dyn Scheduler>>) -> Arc<Self> {
+    fn new(
+        role: &'static str,
+        max_threads: usize,
+        scheduler: Option<Arc<dyn Scheduler>>,
+    ) -> Arc<Self> {
         let (state, changed) = (Mutex::default(), Condvar::new());
         Arc::new(Self { role, max_threads, scheduler, state, changed })
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::pins::Pins;
 use super::{Access, Storage};
 use crate::backend::Executor;
-use crate::error::{Direction, Result};
+use crate::error::{Direction, ErrorKind, Result};
 use crate::order::Operation;
 use crate::trace::Label;
 use crate::transfer::{Input, Target};
@@ -34,11 +34,21 @@ impl Storage {
         Ok(())
     }
 
-    /// Copies all of `source` in one operation of this device's, which reaches `peer`.
-    ///
-    /// The two devices share no fences, so the source stays pinned until the copy has ended. This
-    /// must therefore run as a task.
+    /// Copies all of `source`, whose device this one reaches as `peer`. This must run as a task.
     pub async fn copy_from_peer(&self, source: &Self, peer: &Arc<dyn Executor>) -> Result<()> {
+        if source.size > 0 && source.is_on_device() && self.can_be_on_device() {
+            match self.copy_directly(source, peer).await {
+                // A backup outlives its device.
+                Err(error)
+                    if error.kind() == ErrorKind::DeviceLost && source.backup().is_some() => {}
+                outcome => return outcome,
+            }
+        }
+        self.copy_from(0, source, 0..source.size).await
+    }
+
+    /// The two devices share no fences, so the source stays pinned until the copy has ended.
+    async fn copy_directly(&self, source: &Self, peer: &Arc<dyn Executor>) -> Result<()> {
         let streams = &self.swap.link.streams;
         let pin_source = async || -> Result<Pins> {
             let streams = &source.swap.link.streams;
@@ -51,7 +61,7 @@ impl Storage {
         let pin_target =
             async || self.swap.acquire(&[(self, Access::Overwrite)], streams.upload).await;
         // One order for all, or two copies in opposite directions could wait for each other's room.
-        let (from, mut to) = if Arc::as_ptr(&source.swap) < Arc::as_ptr(&self.swap) {
+        let (from, mut to) = if source.swap.serial < self.swap.serial {
             (pin_source().await?, pin_target().await?)
         } else {
             let to = pin_target().await?;

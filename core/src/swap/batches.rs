@@ -107,7 +107,8 @@ impl Swap {
         }
         let (joined, mut progress) =
             (Joined { members: incoming, ends: &ends }, UploadProgress::default());
-        let upload = || link.upload_scattered(Input::source(&joined), &runs, &claim.uses, &mut progress);
+        let upload =
+            || link.upload_scattered(Input::source(&joined), &runs, &claim.uses, &mut progress);
         let mut keys = Vec::new();
         let batch = link.beside(runs.len(), upload, || keys = blanks(ends.len()));
         claim.uses.merge(&progress.writes);

@@ -79,6 +79,8 @@ pub(crate) struct Swap {
     pub sleep_turns: Turns,
     /// Departures that find the host full go on a few at a time, since each may need a buffer.
     seeking: async_lock::Semaphore,
+    /// Orders devices, in the same way in each run.
+    serial: u64,
     policy: Policy,
     spill: Option<Arc<SpillFile>>,
     host_limit: Mutex<HostLimit>,
@@ -93,6 +95,7 @@ impl Swap {
         capabilities: Capabilities,
         options: &SwapOptions,
     ) -> Result<Self> {
+        static OPENED: AtomicU64 = AtomicU64::new(0);
         let spill = options.spill_dir.as_deref().map(SpillFile::create).transpose()?;
         let policy = Policy {
             pack: options.pack.on(&capabilities),
@@ -112,6 +115,7 @@ impl Swap {
             host_budget_turns: Turns::default(),
             sleep_turns: Turns::default(),
             seeking: async_lock::Semaphore::new(host_tier::MAX_SEEKERS),
+            serial: OPENED.fetch_add(1, Ordering::Relaxed),
             policy,
             spill,
             host_limit,

@@ -136,12 +136,11 @@ impl Tensor {
         device.eagerly(async move {
             let (from, to, peer) = (&source.storage, &copy.storage, source.device.executor());
             let is_direct = source.device != copy.device && copy.device.executor().reaches(&**peer);
-            let copied =
-                if is_direct && from.size > 0 && from.is_on_device() && to.can_be_on_device() {
-                    to.copy_from_peer(from, peer).await
-                } else {
-                    to.copy_from(0, from, 0..from.size).await
-                };
+            let copied = if is_direct {
+                to.copy_from_peer(from, peer).await
+            } else {
+                to.copy_from(0, from, 0..from.size).await
+            };
             let route = |error: Error| {
                 error.context(format_args!("from {} to {}", source.device.id(), copy.device.id()))
             };

@@ -91,8 +91,8 @@ impl Crew {
     fn share(&self, helpers: usize, chore: &dyn Chore, own: impl FnOnce()) {
         // SAFETY: helpers reach the chore only through the job, which `withdraw` removes before
         // this function returns or unwinds, once no helper is inside.
-        let id =
-            self.post(helpers, unsafe { std::mem::transmute::<&dyn Chore, &'static dyn Chore>(chore) });
+        let id = self
+            .post(helpers, unsafe { std::mem::transmute::<&dyn Chore, &'static dyn Chore>(chore) });
         let own_panic = catch_unwind(AssertUnwindSafe(own)).err();
         if let Some(panic) = self.withdraw(id).or(own_panic) {
             resume_unwind(panic);

@@ -97,7 +97,9 @@ impl<'a> Input<'a> {
                 Ok(())
             }
             Origin::Spilled(spilled) => spilled.read_at(offset, buffer),
-            Origin::Source(source) => run_user_code("the source", || source.read_at(offset, buffer)),
+            Origin::Source(source) => {
+                run_user_code("the source", || source.read_at(offset, buffer))
+            }
         }
     }
 }

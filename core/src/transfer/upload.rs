@@ -179,7 +179,8 @@ impl Upload<'_> {
         let Self { link, input, room, len, progress, .. } = self;
         let left = len - progress.done;
         let has_choice = len >= LEAST_STREAMED && !link.streams.is_simulated();
-        let (stores, most) = if has_choice { link.stores.choose(left) } else { (Stores::Cached, left) };
+        let (stores, most) =
+            if has_choice { link.stores.choose(left) } else { (Stores::Cached, left) };
         let batch = Batch::new(link, progress.done..progress.done + most);
         let reserved = has_choice.then(|| link.staging.reserved());
         let shared = HotLock::new((progress, Pace::default()));

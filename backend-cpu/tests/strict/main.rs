@@ -1,0 +1,8 @@
+//! The strict card itself.
+
+mod findings;
+mod imitation;
+mod programs;
+#[path = "../support/mod.rs"]
+mod support;
+mod sweep;

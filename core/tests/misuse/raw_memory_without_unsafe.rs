@@ -1,0 +1,11 @@
+use tensorferry_core::*;
+
+fn adopt(device: &Device, region: backend::Region) -> Result<Tensor> {
+    device.adopt(region, DType::U8, [4])
+}
+
+fn overwrite(loan: &Loan, span: &backend::Span) -> Result<()> {
+    loan.stream().with_raw(|raw| raw.zero(span))
+}
+
+fn main() {}
