@@ -37,7 +37,11 @@ fn describe((ordinal, adapter): (usize, &Adapter)) -> DeviceInfo {
     } else {
         DeviceKind::Hardware
     };
-    let name = format!("{} ({:?})", info.name, info.backend);
+    let name = match info.backend {
+        // Browsers keep the name from pages.
+        Backend::BrowserWebGpu if info.name.is_empty() => "the browser's WebGPU adapter".into(),
+        backend => format!("{} ({backend:?})", info.name),
+    };
     DeviceInfo::new(DeviceId::new(PlatformId::WGPU, ordinal), name, kind)
 }
 

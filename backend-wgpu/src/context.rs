@@ -125,7 +125,7 @@ impl Context {
     }
 }
 
-fn later(verdict: BoxFuture<'static, Result<()>>) -> Arc<Signal> {
+pub(crate) fn later(verdict: BoxFuture<'static, Result<()>>) -> Arc<Signal> {
     let signal = Arc::new(Signal::default());
     let finished = signal.clone();
     tensorferry_core::Completion::new(verdict).on_done(move |verdict| finished.finish(verdict));

@@ -6,6 +6,7 @@
 #![cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync))]
 
 mod adapters;
+mod bindings;
 mod context;
 mod event;
 mod memory;

@@ -20,9 +20,14 @@ impl Drop for Owner {
         if self.is_mapped {
             persistent::unmap(&self.context.device, &self.buffer);
         }
-        // A browser would wait for its garbage collector.
-        #[cfg(target_family = "wasm")]
-        self.buffer.destroy();
+        release(&self.buffer);
+    }
+}
+
+/// Frees a buffer once the submitted work has left it. A browser would wait for its garbage collector.
+pub(crate) fn release(buffer: &wgpu::Buffer) {
+    if cfg!(target_family = "wasm") {
+        buffer.destroy();
     }
 }
 
@@ -60,8 +65,9 @@ unsafe impl Allocator for DeviceAllocator {
 
     fn allocate(&self, size: u64) -> Result<Region> {
         let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let (buffer, _) = self.0.catching(|| Ok(create_buffer(&self.0, size, usage)))?;
-        Ok(Region::on_device(0, size, Owner { buffer, context: self.0.clone(), is_mapped: false }))
+        let (buffer, verdict) = self.0.catching(|| Ok(create_buffer(&self.0, size, usage)))?;
+        let owner = Owner { buffer, context: self.0.clone(), is_mapped: false };
+        Ok(verdict.into_iter().fold(Region::on_device(0, size, owner), Region::provisional))
     }
 }
 

@@ -3,18 +3,21 @@
 use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
 
-use tensorferry_core::backend::{Argument, Program};
+use tensorferry_core::backend::{Argument, Program, Signal};
 use tensorferry_core::{Error, ErrorKind, Result};
-use wgpu::{BindGroupEntry, BindingResource, Buffer, BufferBindingType, BufferUsages};
+use wgpu::{BindGroupEntry, Buffer, BufferBindingType, BufferUsages};
 
 use crate::Source;
-use crate::context::Context;
-use crate::memory::{create_buffer, device_buffer_of};
-use crate::reflection::{Reflection, refusal, tensors};
+use crate::bindings::Bindings;
+use crate::context::{Context, later};
+use crate::memory::create_buffer;
+use crate::reflection::{Reflection, refusal};
 
 struct Pipeline {
     layout: wgpu::BindGroupLayout,
     raw: wgpu::ComputePipeline,
+    /// A browser has a compiler of its own, whose errors come after `compile` has returned.
+    verdict: Option<Arc<Signal>>,
 }
 
 pub(crate) struct WgpuProgram {
@@ -54,53 +57,29 @@ impl WgpuProgram {
         })
     }
 
+    /// `scratch` gets buffers that are done with after the submission. This returns the compiler's
+    /// verdict, if that comes late.
     pub fn record(
         &self,
         encoder: &mut wgpu::CommandEncoder,
+        scratch: &mut Vec<Buffer>,
         grid: [u32; 3],
         arguments: &[Argument],
-    ) -> Result<()> {
-        let (context, tensors) = (&self.context, tensors(arguments).collect::<Vec<_>>());
-        let mut bound = Vec::new();
-        for binding in &self.reflection.storage {
-            bound.push(match &tensors[binding.index as usize].span {
-                Some(span) => {
-                    (binding, Cow::Borrowed(device_buffer_of(span)?), span.offset(), span.size())
-                }
-                // A binding cannot be empty.
-                None => (
-                    binding,
-                    Cow::Owned(create_buffer(context, binding.least_size, BufferUsages::STORAGE)),
-                    0,
-                    binding.least_size,
-                ),
-            });
+    ) -> Result<Option<Arc<Signal>>> {
+        let context = &self.context;
+        let mut bindings = Bindings::new(context, &self.reflection.storage, arguments)?;
+        // A browser refuses writable bindings that overlap, as a repeated input's would.
+        if cfg!(target_family = "wasm") && bindings.has_overlap() {
+            scratch.extend(bindings.copy_inputs_aside(context, encoder));
         }
-        let buffers = |writable| {
-            bound
-                .iter()
-                .filter(move |(binding, ..)| binding.writable == writable)
-                .map(|(_, buffer, ..)| buffer)
-        };
-        let pipeline = match buffers(false).any(|input| buffers(true).any(|output| input == output))
-        {
+        let pipeline = match bindings.input_beside_an_output().is_some() {
             true => {
                 let compile = || pipeline(context, &self.reflection, &self.entry, true);
                 self.all_writable.get_or_init(compile).as_ref().map_err(Error::clone)?
             }
             false => &self.as_written,
         };
-        let mut entries: Vec<_> = bound
-            .iter()
-            .map(|(binding, buffer, offset, size)| {
-                let range = wgpu::BufferBinding {
-                    buffer,
-                    offset: *offset,
-                    size: wgpu::BufferSize::new(*size),
-                };
-                BindGroupEntry { binding: binding.index, resource: BindingResource::Buffer(range) }
-            })
-            .collect();
+        let mut entries: Vec<_> = bindings.entries().collect();
         if let Some((binding, buffer)) = self.reflection.uniform.as_ref().zip(self.uniform.as_ref())
         {
             context.queue.write_buffer(buffer, 0, &binding.contents(arguments));
@@ -110,7 +89,7 @@ impl WgpuProgram {
             });
         }
         context.dispatch(encoder, &pipeline.raw, &pipeline.layout, &entries, grid);
-        Ok(())
+        Ok(pipeline.verdict.clone())
     }
 }
 
@@ -151,12 +130,19 @@ fn pipeline(
             Some(entry),
             Some(&layouts),
         );
-        Ok(Pipeline { layout, raw })
+        Ok((layout, raw))
     });
-    made.map(|(pipeline, _)| pipeline).map_err(|error| match error.kind() {
+    let ((layout, raw), late) = made.map_err(as_compile_error)?;
+    let verdict = late
+        .map(|late| later(Box::pin(async move { late.outcome().await.map_err(as_compile_error) })));
+    Ok(Pipeline { layout, raw, verdict })
+}
+
+fn as_compile_error(error: Error) -> Error {
+    match error.kind() {
         ErrorKind::Backend => Error::new(ErrorKind::Compile, error.to_string()),
         _ => error,
-    })
+    }
 }
 
 impl Program for WgpuProgram {

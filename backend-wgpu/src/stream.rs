@@ -8,7 +8,7 @@ use wgpu::{Buffer, BufferUsages, CommandEncoder};
 
 use crate::context::Context;
 use crate::event::WgpuEvent;
-use crate::memory::{buffer_of, create_buffer, device_buffer_of};
+use crate::memory::{buffer_of, create_buffer, device_buffer_of, release};
 use crate::program::WgpuProgram;
 use crate::shaders::Shaders;
 
@@ -56,6 +56,15 @@ impl Recording<'_> {
     ///
     /// Nothing writes the host's spans meanwhile.
     unsafe fn copy_to_device(&mut self, copies: &[(&Span, &Span)]) -> Result<()> {
+        // A browser has no pinned memory, and a mapping there costs two more copies, or panics.
+        if cfg!(target_family = "wasm") {
+            return copies.iter().try_for_each(|(src, dst)| {
+                // SAFETY: the caller's promise.
+                let bytes = unsafe { src.host_bytes() };
+                self.context.queue.write_buffer(device_buffer_of(dst)?, dst.offset(), bytes);
+                Ok(())
+            });
+        }
         let ordinary = copies.iter().filter(|(src, _)| buffer_of(src).is_none());
         let (size, usage) = (
             ordinary.map(|(src, _)| src.size()).sum(),
@@ -141,6 +150,7 @@ impl Recording<'_> {
                         .copy_from_slice(&view[*start..][..dst.size() as usize]);
                 }
             }));
+            release(&mapped);
         });
         Ok(())
     }
@@ -224,9 +234,13 @@ unsafe impl Stream for WgpuStream {
         grid: [u32; 3],
         arguments: &[Argument],
     ) -> Result<()> {
-        self.submit(|recording| {
-            program.downcast::<WgpuProgram>()?.record(&mut recording.encoder, grid, arguments)
-        })
+        let (program, mut scratch) = (program.downcast::<WgpuProgram>()?, Vec::new());
+        let submitted = self.submit(|Recording { encoder, parts, .. }| {
+            parts.extend(program.record(encoder, &mut scratch, grid, arguments)?);
+            Ok(())
+        });
+        scratch.iter().for_each(release);
+        submitted
     }
 
     fn wait(&mut self, _event: &Arc<dyn Event>) -> Result<()> {

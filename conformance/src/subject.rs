@@ -12,7 +12,6 @@ pub struct Subject {
     device: Device,
     kernels: Vec<Kernel>,
     pooling: bool,
-    #[cfg_attr(target_family = "wasm", expect(dead_code, reason = "it takes a thread to tell"))]
     pub(crate) timeout: Duration,
 }
 

@@ -19,7 +19,7 @@ use tensorferry_core::{Device, Error, ErrorKind, KIB, MIB, Options, Pack, Result
 use self::model::Model;
 use self::step::SLOTS;
 use crate::Subject;
-use crate::check::{Stop, Verdict, ensure, ensure_eq, failure, filled};
+use crate::check::{Stop, Verdict, ensure, ensure_eq, filled};
 
 /// The device's budget moves within this.
 const BUDGETS: std::ops::RangeInclusive<u64> = MIB..=3 * MIB;

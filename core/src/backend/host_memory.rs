@@ -35,7 +35,8 @@ unsafe impl Allocator for HostAllocator {
     fn allocate(&self, size: u64) -> Result<Region> {
         let allocate = || {
             let len = usize::try_from(size).ok()?;
-            let alignment = if len >= HUGE_PAGE { HUGE_PAGE } else { PAGE };
+            let has_huge_pages = cfg!(not(target_family = "wasm")) && len >= HUGE_PAGE;
+            let alignment = if has_huge_pages { HUGE_PAGE } else { PAGE };
             let mut owner = zeroed(len.checked_add(alignment)?)?;
             let skip = owner.as_ptr().align_offset(alignment);
             let start = NonNull::from(&mut owner[skip..skip + len]).cast();
@@ -57,7 +58,13 @@ fn zeroed(len: usize) -> Option<memmap2::MmapMut> {
 
 #[cfg(target_family = "wasm")]
 fn zeroed(len: usize) -> Option<Vec<u8>> {
-    bytemuck::allocation::try_zeroed_vec(len).ok()
+    /// Tensors can fill a module's 4 GiB, and then any other allocation would abort it.
+    const HEADROOM: usize = 64 << 20;
+    let bytes = bytemuck::allocation::try_zeroed_vec(len).ok()?;
+    let mut headroom = Vec::<u8>::new();
+    headroom.try_reserve_exact(HEADROOM).ok()?;
+    std::hint::black_box(headroom);
+    Some(bytes)
 }
 
 /// Asks for huge pages under a buffer that is about to be filled, which spares most page faults.

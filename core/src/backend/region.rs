@@ -2,8 +2,9 @@ use std::any::Any;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use super::Signal;
 use super::simulation::Watcher;
 use crate::portable::{MaybeSend, MaybeSync, Opaque};
 
@@ -16,6 +17,7 @@ struct Memory {
     size: u64,
     on_host: bool,
     watcher: Option<Arc<dyn Watcher>>,
+    verdict: OnceLock<Arc<Signal>>,
     owner: Box<dyn Opaque>,
 }
 
@@ -43,6 +45,7 @@ impl Region {
             size,
             on_host: false,
             watcher: None,
+            verdict: OnceLock::new(),
             owner: Box::new(owner),
         }))
     }
@@ -64,6 +67,7 @@ impl Region {
             size,
             on_host: true,
             watcher: None,
+            verdict: OnceLock::new(),
             owner: Box::new(owner),
         }))
     }
@@ -81,10 +85,24 @@ impl Region {
         self.wrapped(None, Some(watcher))
     }
 
+    /// Device memory from a driver that tells only later whether it had any, as WebGPU does. The pool
+    /// uses it once `verdict` has succeeded.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn provisional(self, verdict: Arc<Signal>) -> Self {
+        self.0.verdict.get_or_init(|| verdict);
+        self
+    }
+
+    pub(crate) fn verdict(&self) -> Option<&Arc<Signal>> {
+        self.0.verdict.get()
+    }
+
     fn wrapped(self, run: Option<Box<dyn Delete>>, watcher: Option<Arc<dyn Watcher>>) -> Self {
         let Memory { address, size, on_host, .. } = *self.0;
+        let verdict = self.0.verdict.clone();
         let owner = Box::new(Deleter { run, inner: self });
-        Self(Arc::new(Memory { address, size, on_host, watcher, owner }))
+        Self(Arc::new(Memory { address, size, on_host, watcher, verdict, owner }))
     }
 
     /// The size in bytes.

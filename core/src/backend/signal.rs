@@ -1,3 +1,4 @@
+use std::future::poll_fn;
 use std::task::{Poll, Waker};
 
 use parking_lot::{Condvar, Mutex};
@@ -34,6 +35,19 @@ impl Signal {
         drop(state);
         self.finished.notify_all();
         wakers.into_iter().for_each(super::wake);
+    }
+
+    /// Waits until it is finished.
+    #[doc(hidden)]
+    pub async fn outcome(&self) -> Result<()> {
+        poll_fn(|cx| {
+            let status = self.status();
+            if status.is_pending() {
+                self.wake_when_done(cx.waker());
+            }
+            status
+        })
+        .await
     }
 }
 

@@ -31,7 +31,7 @@ impl Background {
 }
 
 /// Stands in for a device's threads and its clock, so that a program runs the same way each time.
-pub trait Scheduler: MaybeSend + MaybeSync + 'static {
+pub trait Scheduler: Send + Sync + 'static {
     /// Keeps work for a later [`drift`](Self::drift) or [`step`](Self::step).
     fn defer(&self, work: Background);
 

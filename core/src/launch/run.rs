@@ -5,7 +5,7 @@
 //! last. It is queued and committed within one poll. The steps after it can no longer be called
 //! off: their tensors are promised, and if they have to wait, a task queues them.
 
-use futures_lite::future::{poll_once, yield_now};
+use futures_lite::future::poll_once;
 
 use super::binding::{bind, check_signature, mutable_places, variable_places, variables};
 use super::computation::{Operand, Origin};
@@ -13,6 +13,7 @@ use super::steps::{Content, Steps};
 use super::variable::Locked;
 use super::{LaunchArgument, LaunchContext, Variable};
 use crate::error::{Error, ErrorKind, Result};
+use crate::order::yield_now;
 use crate::shape::Tree;
 use crate::swap::{Pins, Promise};
 use crate::tensor::Tensor;

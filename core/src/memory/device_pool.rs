@@ -7,8 +7,8 @@ use std::time::Duration;
 use web_time::Instant;
 
 use super::{AnyBacking, Backing, Block, MappedPool, NoRoom, RegionPool, Unpooled};
-use crate::backend::Allocator;
 use crate::backend::simulation::Clock;
+use crate::backend::{Allocator, Signal};
 use crate::error::{Error, ErrorKind};
 use crate::order::{Fence, Fences, StreamId, Streams};
 use crate::units::{ByteSize, MIB};
@@ -26,6 +26,8 @@ pub(crate) enum Allocation {
     Full(Option<Error>),
     /// Ask again once the fence is reached.
     Later(Fence),
+    /// Ask again once the driver has said whether it had the memory.
+    Unconfirmed(Arc<Signal>),
 }
 
 /// What a pool is made of, whatever its budget.
@@ -212,6 +214,7 @@ impl DevicePool {
             Err(NoRoom::Full) => Allocation::Full(None),
             Err(NoRoom::Refused(error)) => Allocation::Full(Some(error)),
             Err(NoRoom::Until(fence)) => Allocation::Later(fence),
+            Err(NoRoom::Unconfirmed(verdict)) => Allocation::Unconfirmed(verdict),
         }
     }
 
@@ -279,7 +282,7 @@ impl DevicePool {
         block.span.watcher().inspect(|watcher| watcher.given_back(&block.span));
         if !self.backing.caches() {
             // Nothing else would notice soon that the memory can go back.
-            self.backing.trim(&|uses| streams.first_pending(uses));
+            self.backing.collect(&|uses| streams.first_pending(uses));
             uses.retain(|fence| !streams.query(fence));
             return self.backing.give(block, uses);
         }

@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
+use super::request::{Answer, Request};
 use super::{Backing, Block, NoRoom, Pending};
-use crate::backend::{Allocator, Span};
+use crate::backend::{Allocator, Region, Span};
 use crate::order::{Fence, Fences};
 
 pub(super) struct Unpooled {
     allocator: Arc<dyn Allocator>,
-    /// What `grow` made for the `take` that follows it.
-    fresh: Option<Span>,
+    request: Request,
+    /// What `grow` made for the `take` that follows it, and what came back while a request was open.
+    /// An operation that waits for its last block gives back its others, and must find them again.
+    fresh: Vec<Span>,
     /// Freed blocks that queued work still uses.
     waiting: Vec<(Span, Fences)>,
     reserved: u64,
@@ -20,17 +23,26 @@ impl Unpooled {
     const ROUNDING: u64 = 16;
 
     pub fn new(allocator: Arc<dyn Allocator>) -> Self {
-        Self { allocator, fresh: None, waiting: Vec::new(), reserved: 0 }
+        let request = Request::default();
+        Self { allocator, request, fresh: Vec::new(), waiting: Vec::new(), reserved: 0 }
+    }
+
+    fn add(&mut self, region: &Region, size: u64) {
+        self.fresh.push(region.span().into_part(0, size));
+        self.reserved += size;
     }
 }
 
 impl Backing for Unpooled {
-    fn take(&mut self, _size: u64) -> Option<(Block, Fences)> {
-        self.fresh.take().map(|span| (Block { span, node: 0, dedicated: true }, Fences::default()))
+    fn take(&mut self, size: u64) -> Option<(Block, Fences)> {
+        let span = self.fresh.swap_remove(self.fresh.iter().position(|span| span.size() == size)?);
+        Some((Block { span, node: 0, dedicated: true }, Fences::default()))
     }
 
     fn give(&mut self, block: Block, uses: Fences) {
-        if uses.is_empty() || self.allocator.tolerates_early_free() {
+        if uses.is_empty() && self.request.is_open() {
+            self.fresh.push(block.span);
+        } else if uses.is_empty() || self.allocator.tolerates_early_free() {
             self.reserved -= block.span.size();
         } else {
             self.waiting.push((block.span, uses));
@@ -38,28 +50,42 @@ impl Backing for Unpooled {
     }
 
     fn grow(&mut self, size: u64, limit: u64, pending: Pending<'_>) -> Result<(), NoRoom> {
+        match self.request.answer()? {
+            Some(Answer::Granted(region)) if region.size() == size => {
+                self.add(&region, size);
+                return Ok(());
+            }
+            Some(Answer::Refused { size: refused, error }) if refused <= size => {
+                return Err(NoRoom::refused(error, self.trim(pending)));
+            }
+            _ => {}
+        }
         let held_up = self.trim(pending);
         if size > limit.saturating_sub(self.reserved) {
             return Err(held_up.map_or(NoRoom::Full, NoRoom::Until));
         }
-        let region = self.allocator.allocate(size);
-        let region =
-            region.map_err(|error| held_up.map_or(NoRoom::Refused(error), NoRoom::Until))?;
-        self.fresh = Some(region.span().into_part(0, size));
-        self.reserved += size;
-        Ok(())
+        match self.request.make(&*self.allocator, size) {
+            Err(NoRoom::Refused(error)) => Err(NoRoom::refused(error, held_up)),
+            region => region.map(|region| self.add(&region, size)),
+        }
+    }
+
+    fn collect(&mut self, pending: Pending<'_>) {
+        let ended = self.waiting.extract_if(.., |(_, uses)| pending(uses).is_none());
+        self.reserved -= ended.map(|(span, _)| span.size()).sum::<u64>();
     }
 
     fn trim(&mut self, pending: Pending<'_>) -> Option<Fence> {
-        let ended = self.waiting.extract_if(.., |(_, uses)| pending(uses).is_none());
-        self.reserved -= ended.map(|(span, _)| span.size()).sum::<u64>();
+        self.request.withdraw();
+        self.reserved -= self.fresh.drain(..).map(|span| span.size()).sum::<u64>();
+        self.collect(pending);
         self.waiting
             .first()
             .and_then(|(_, uses)| uses.iter().next().map(|any| pending(uses).unwrap_or(any)))
     }
 
     fn reserved(&self) -> u64 {
-        self.reserved
+        self.reserved + self.request.size()
     }
 
     fn unit(&self) -> u64 {

@@ -190,7 +190,7 @@ fn take(pool: &mut RegionPool, size: u64, limit: u64) -> Result<Option<Block>> {
     match pool.grow(size, limit, &|_| None) {
         Ok(()) => Ok(pool.take(size).map(|(block, _)| block)),
         Err(NoRoom::Refused(error)) => Err(error),
-        Err(NoRoom::Full | NoRoom::Until(_)) => Ok(None),
+        Err(NoRoom::Full | NoRoom::Until(_) | NoRoom::Unconfirmed(_)) => Ok(None),
     }
 }
 

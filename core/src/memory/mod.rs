@@ -7,10 +7,13 @@ mod free_list;
 mod host_pool;
 mod mapped;
 mod regions;
+mod request;
 mod spill;
 mod stats;
 #[cfg(test)]
 mod tests;
+
+use std::sync::Arc;
 
 use enum_dispatch::enum_dispatch;
 
@@ -23,7 +26,7 @@ use regions::RegionPool;
 pub(crate) use spill::{SpillFile, Spilled};
 pub use stats::Stats;
 
-use crate::backend::{ALIGNMENT, Span};
+use crate::backend::{ALIGNMENT, Signal, Span};
 use crate::error::Error;
 use crate::order::{Fence, Fences};
 
@@ -48,6 +51,15 @@ pub(crate) enum NoRoom {
     Until(Fence),
     /// The driver said no.
     Refused(Error),
+    /// The driver has yet to say.
+    Unconfirmed(Arc<Signal>),
+}
+
+impl NoRoom {
+    /// The driver's refusal, unless it is about to get memory back.
+    fn refused(error: Error, held_up: Option<Fence>) -> Self {
+        held_up.map_or(Self::Refused(error), Self::Until)
+    }
 }
 
 /// Finds a fence that the device has not reached.
@@ -67,6 +79,9 @@ trait Backing {
 
     /// Returns all the free memory that it can to the driver, and names what holds up the rest.
     fn trim(&mut self, pending: Pending<'_>) -> Option<Fence>;
+
+    /// Returns the freed blocks that queued work has left by now, if it caches none.
+    fn collect(&mut self, _pending: Pending<'_>) {}
 
     /// Bytes taken from the driver.
     fn reserved(&self) -> u64;

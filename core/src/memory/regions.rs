@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 
+use super::request::{Answer, Request};
 use super::{Backing, Block, FreeList, NoRoom, NodeId, Pending};
 use crate::backend::{ALIGNMENT, Allocator, Region};
 use crate::error::ErrorKind;
@@ -27,10 +28,20 @@ pub(super) struct RegionPool {
     regions: Slab<Region>,
     /// The shared regions, then the dedicated ones.
     lists: [FreeList; 2],
+    request: Request,
+    /// What the latest request was for.
+    purpose: Purpose,
     smallest_region: u64,
     reserved: u64,
     taken: u64,
     peak_taken: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Purpose {
+    dedicated: bool,
+    /// Whether it follows a refusal, and is for no more than is needed.
+    is_last_try: bool,
 }
 
 impl RegionPool {
@@ -43,6 +54,8 @@ impl RegionPool {
             shared_limit,
             regions: Slab::new(),
             lists: Default::default(),
+            request: Request::default(),
+            purpose: Purpose::default(),
             smallest_region: u64::MAX,
             reserved: 0,
             taken: 0,
@@ -92,14 +105,42 @@ impl RegionPool {
         held_up
     }
 
-    fn add_region(&mut self, size: u64, dedicated: bool) -> crate::Result<()> {
-        let region = self.regions.insert(self.allocator.allocate(size)?);
-        let list = &mut self.lists[usize::from(dedicated)];
+    fn ask_for(&mut self, size: u64, purpose: Purpose) -> Result<(), NoRoom> {
+        self.purpose = purpose;
+        let region = self.request.make(&*self.allocator, size)?;
+        self.add_region(region);
+        Ok(())
+    }
+
+    /// After a refusal, gives back what is idle and asks for the least.
+    fn ask_again(
+        &mut self,
+        size: u64,
+        dedicated: bool,
+        pending: Pending<'_>,
+    ) -> Result<(), NoRoom> {
+        let held_up = self.shrink_to(0, pending);
+        let purpose = Purpose { dedicated, is_last_try: true };
+        match self.ask_for(size.next_multiple_of(self.granularity), purpose) {
+            Err(NoRoom::Refused(error)) => Err(NoRoom::refused(error, held_up)),
+            outcome => outcome,
+        }
+    }
+
+    fn add_region(&mut self, region: Region) {
+        let (size, region) = (region.size(), self.regions.insert(region));
+        let list = &mut self.lists[usize::from(self.purpose.dedicated)];
         let node = list.add_region(region, size);
         list.give(node, Fences::default());
         self.reserved += size;
         self.smallest_region = self.smallest_region.min(size);
-        Ok(())
+    }
+
+    /// Whether `take(size)` will succeed, perhaps only now that a fit has been searched for.
+    fn has_fit(&mut self, size: u64, dedicated: bool) -> bool {
+        let list = &mut self.lists[usize::from(dedicated)];
+        let fit = list.promote_fit(size).or_else(|| list.find(size)).map(|id| list[id].size);
+        fit.is_some_and(|fit| !dedicated || self.serves(fit, size))
     }
 }
 
@@ -128,13 +169,29 @@ impl Backing for RegionPool {
 
     fn grow(&mut self, size: u64, limit: u64, pending: Pending<'_>) -> Result<(), NoRoom> {
         let dedicated = self.is_dedicated(size);
-        let list = &mut self.lists[usize::from(dedicated)];
-        if let Some(fit) = list.promote_fit(size).map(|id| list[id].size)
-            && (!dedicated || self.serves(fit, size))
-        {
+        if self.has_fit(size, dedicated) {
             return Ok(());
         }
         let least = size.next_multiple_of(self.granularity);
+        match self.request.answer()? {
+            Some(Answer::Granted(region)) => {
+                self.add_region(region);
+                if self.has_fit(size, dedicated) {
+                    return Ok(());
+                }
+            }
+            // A smaller request than the refused one may still be granted.
+            Some(Answer::Refused { size: refused, error })
+                if error.kind() != ErrorKind::OutOfMemory
+                    || (self.purpose.is_last_try && refused <= least) =>
+            {
+                return Err(NoRoom::refused(error, self.shrink_to(0, pending)));
+            }
+            Some(Answer::Refused { .. }) if least <= self.room(limit) => {
+                return self.ask_again(size, dedicated, pending);
+            }
+            Some(Answer::Refused { .. }) | None => {}
+        }
         if least > self.room(limit) {
             let idle: u64 = self.idle_regions().map(|(kind, id)| self.lists[kind][id].size).sum();
             if least - self.room(limit) > idle {
@@ -154,23 +211,23 @@ impl Backing for RegionPool {
         if least > self.room(limit) {
             return Err(held_up.map_or(NoRoom::Full, NoRoom::Until));
         }
-        match self.add_region(wanted.min(self.room(limit)), dedicated) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                let held_up = self.shrink_to(0, pending);
-                let retried = self.add_region(least, dedicated);
-                retried.map_err(|error| held_up.map_or(NoRoom::Refused(error), NoRoom::Until))
+        match self.ask_for(wanted.min(self.room(limit)), Purpose { dedicated, is_last_try: false })
+        {
+            Err(NoRoom::Refused(error)) if error.kind() == ErrorKind::OutOfMemory => {
+                self.ask_again(size, dedicated, pending)
             }
-            other => other.map_err(NoRoom::Refused),
+            outcome => outcome,
         }
     }
 
     fn trim(&mut self, pending: Pending<'_>) -> Option<Fence> {
         self.peak_taken = self.taken;
+        self.request.withdraw();
         self.shrink_to(0, pending)
     }
 
     fn reserved(&self) -> u64 {
-        self.reserved
+        self.reserved + self.request.size()
     }
 
     fn unit(&self) -> u64 {

@@ -3,7 +3,7 @@ use std::future::Future;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use super::{Tasks, TasksOwner};
+use super::{Tasks, TasksOwner, event_loop};
 use crate::backend::check_may_wait;
 use crate::error::{Error, Result};
 use crate::portable::{BoxFuture, MaybeSend};
@@ -22,6 +22,8 @@ use crate::portable::{BoxFuture, MaybeSend};
 pub struct Completion<'a, T> {
     state: State<'a, T>,
     tasks: Tasks,
+    /// Whether a poll may be put off so that a browser's page gets its turn.
+    gives_way: bool,
 }
 
 enum State<'a, T> {
@@ -44,11 +46,16 @@ impl<'a, T> Completion<'a, T> {
         tasks: &Tasks,
         future: impl Future<Output = Result<T>> + MaybeSend + 'a,
     ) -> Self {
-        Self { state: State::Running(Box::pin(future)), tasks: tasks.clone() }
+        Self { state: State::Running(Box::pin(future)), tasks: tasks.clone(), gives_way: true }
     }
 
     pub(crate) fn ready(tasks: &Tasks, result: T) -> Self {
-        Self { state: State::Ready(result), tasks: tasks.clone() }
+        Self { state: State::Ready(result), tasks: tasks.clone(), gives_way: false }
+    }
+
+    /// For a future that does no work, so that one poll tells whether it is done.
+    pub(crate) fn never_put_off(self) -> Self {
+        Self { gives_way: false, ..self }
     }
 
     /// Changes the result, if there is one.
@@ -100,7 +107,12 @@ impl<T> Future for Completion<'_, T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
-        if let Self { state: State::Running(future), tasks } = &mut *self {
+        if let Self { state: State::Running(future), tasks, gives_way } = &mut *self {
+            // A loop over operations that never have to wait would freeze the page.
+            if *gives_way && event_loop::is_overdue() {
+                event_loop::wake_soon(cx.waker());
+                return Poll::Pending;
+            }
             let result = match (check_may_wait(), tasks.scheduler()) {
                 (Err(refusal), _) => Err(refusal),
                 (Ok(()), None) => ready!(future.as_mut().poll(cx)),

@@ -1,6 +1,7 @@
 //! When things happen: streams, the fences between them, and futures of their work.
 
 mod completion;
+mod event_loop;
 mod fence;
 mod lock;
 mod log;
@@ -12,6 +13,7 @@ mod turns;
 mod waiting;
 
 pub use completion::Completion;
+pub(crate) use event_loop::yield_now;
 pub(crate) use fence::{Fence, Fences, StreamId, Work};
 pub(crate) use lock::HotLock;
 pub(crate) use streams::{Operation, Streams};

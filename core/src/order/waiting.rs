@@ -10,7 +10,7 @@ use parking_lot::{Condvar, Mutex};
 use web_time::Instant;
 
 use super::streams::Timelines;
-use super::{Fence, Streams, Work, threads};
+use super::{Fence, Streams, Work, event_loop, threads};
 use crate::backend::wake;
 use crate::error::Result;
 use crate::portable::HAS_THREADS;
@@ -90,7 +90,10 @@ impl Streams {
     pub(super) fn poll_fence(&self, fence: Fence, waker: &Waker) -> Poll<()> {
         self.timelines.retire(fence);
         let Some(event) = self.timelines.log.lock().event(fence) else { return Poll::Ready(()) };
-        if !event.wake_when_done(waker) {
+        if !HAS_THREADS && event.status().is_ready() {
+            // It is retired after earlier work, whose verdict only the event loop can bring.
+            event_loop::wake_soon(waker);
+        } else if !event.wake_when_done(waker) {
             self.lane(fence.stream).watcher.watch(fence, waker, &self.timelines);
         }
         // Retired in between, the watcher may be asleep on a later event.
@@ -147,7 +150,7 @@ impl Watcher {
         if state.thread.is_none() {
             // With no thread to be had, the waiter polls.
             drop(state);
-            waker.wake_by_ref();
+            event_loop::wake_soon(waker);
         } else if !state.waiters.iter().any(|(f, known)| *f == fence && known.will_wake(waker)) {
             state.waiters.push((fence, waker.clone()));
             self.0.wanted.notify_one();

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use async_lock::SemaphoreGuard;
-use futures_lite::future::yield_now;
 
 use super::Swap;
 use super::entry::{Backup, Entry};
@@ -11,6 +10,7 @@ use super::forecast::{Outlook, Role};
 use super::table::{Key, Table};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{HostBlock, SpillFile, Spilled};
+use crate::order::yield_now;
 use crate::transfer::{Input, Target};
 use crate::units::ByteSize;
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_lite::future::{poll_once, yield_now};
+use futures_lite::future::poll_once;
 use smallvec::SmallVec;
 
 use super::entry::Backup;
@@ -13,7 +13,7 @@ use super::saving::Departure;
 use super::table::{EntryId, Table};
 use super::{Storage, Swap};
 use crate::error::{Error, ErrorKind, Result};
-use crate::order::{Operation, StreamId};
+use crate::order::{Operation, StreamId, yield_now};
 use crate::trace::Label;
 use crate::transfer::{Link, Target, UploadProgress};
 
@@ -147,6 +147,7 @@ impl Swap {
                 }
                 Obstacle::Pins(epoch) => self.wait_until(|table| table.epoch != epoch).await,
                 Obstacle::Fence(fence) => self.link.streams.wait(fence).await,
+                Obstacle::Verdict(verdict) => drop(verdict.outcome().await),
                 Obstacle::Spared => yield_now().await,
             }
         }

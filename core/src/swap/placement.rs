@@ -1,6 +1,7 @@
 //! One attempt, under the table's lock, to get all of an operation's tensors onto the device.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
@@ -9,6 +10,7 @@ use super::forecast::Role;
 use super::pins::{Access, Pinned, PinnedSet};
 use super::saving::Departure;
 use super::table::{EntryId, Table};
+use crate::backend::Signal;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Allocation, Block};
 use crate::order::{Fence, Fences, StreamId, Work};
@@ -21,6 +23,8 @@ pub(super) enum Obstacle {
     /// Another operation or an eviction has to end. It holds the table's epoch.
     Pins(u64),
     Fence(Fence),
+    /// The driver has yet to say whether it had the memory.
+    Verdict(Arc<Signal>),
     /// The only candidates were just brought in for someone else.
     Spared,
 }
@@ -30,6 +34,15 @@ pub(super) enum Failure {
     Obstacle(Obstacle),
     /// Nothing else is left to evict.
     Exhausted(Option<Error>),
+}
+
+/// An attempt that began from an empty pool, and goes on after a verdict. It would never end if it
+/// began again each time, so it is recognised by what it needs, in a table that nobody else changed.
+#[derive(PartialEq)]
+pub(super) struct Resumption {
+    needs: Vec<(EntryId, Access)>,
+    epoch: u64,
+    reserved: u64,
 }
 
 impl Table {
@@ -122,11 +135,21 @@ impl Table {
         stream: StreamId,
         victims: &mut Vec<Departure>,
     ) -> Result<Result<PinnedSet, Obstacle>> {
-        let mut trimmed = false;
+        let resumption = |table: &Self| Resumption {
+            needs: needs.to_vec(),
+            epoch: table.epoch,
+            reserved: table.pool.reserved(),
+        };
+        let mut trimmed = self.resumption.as_ref().is_some_and(|noted| *noted == resumption(self));
         loop {
             let refusal = match self.place(needs, stream, victims)? {
                 Ok(pinned) => return Ok(Ok(pinned)),
-                Err(Failure::Obstacle(obstacle)) => return Ok(Err(obstacle)),
+                Err(Failure::Obstacle(obstacle)) => {
+                    if trimmed && matches!(obstacle, Obstacle::Verdict(_)) {
+                        self.resumption = Some(resumption(self));
+                    }
+                    return Ok(Err(obstacle));
+                }
                 Err(Failure::Exhausted(refusal)) => refusal,
             };
             // What is left may lie scattered, so start over from an empty pool.
@@ -269,6 +292,7 @@ impl Table {
             }
             Allocation::Full(refusal) => Err(Failure::Exhausted(refusal)),
             Allocation::Later(fence) => Err(Failure::Obstacle(Obstacle::Fence(fence))),
+            Allocation::Unconfirmed(verdict) => Err(Failure::Obstacle(Obstacle::Verdict(verdict))),
         }
     }
 
@@ -279,18 +303,20 @@ impl Table {
         }
         match self.pool.allocate(self.pool.rounded(size), stream, &self.streams) {
             Allocation::Made(block, uses) => Some((block, uses)),
-            Allocation::Full(_) | Allocation::Later(_) => None,
+            Allocation::Full(_) | Allocation::Later(_) | Allocation::Unconfirmed(_) => None,
         }
     }
 
     /// Gives a tensor that is being loaded a block if that needs no eviction, and says whether it did.
-    pub fn place_loaded(&mut self, id: EntryId) -> bool {
-        self.history.observe_load(id);
-        let is_placed = self[id].size <= self.pool.largest_block()
-            && self.allocate(id, self.streams.upload).is_ok();
-        if !is_placed {
-            self.start_ranking();
+    pub fn place_loaded(&mut self, id: EntryId) -> Result<bool, Obstacle> {
+        let fits = self[id].size <= self.pool.largest_block();
+        match fits.then(|| self.allocate(id, self.streams.upload)) {
+            Some(Ok(())) => Ok(true),
+            Some(Err(Failure::Obstacle(verdict @ Obstacle::Verdict(_)))) => Err(verdict),
+            _ => {
+                self.start_ranking();
+                Ok(false)
+            }
         }
-        is_placed
     }
 }

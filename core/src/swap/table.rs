@@ -11,6 +11,7 @@ use super::entry::{Backup, Entry, Memory, Motion, Resident};
 use super::fixed::Fixed;
 use super::forecast::{History, Rank, Ranking, Role, Stamp};
 use super::pins::Pinned;
+use super::placement::Resumption;
 use super::planning::Planning;
 use super::saving::Departure;
 use crate::memory::DevicePool;
@@ -97,6 +98,7 @@ pub(super) struct Table {
     pub promises: u32,
     /// The pool is being emptied to be rebuilt, so allocations wait.
     pub is_draining: bool,
+    pub resumption: Option<Resumption>,
     /// What was on the device when it went to sleep.
     pub sleepers: Vec<Key>,
     entries: Slab<Entry>,
@@ -132,6 +134,7 @@ impl Table {
             seekers: 0,
             promises: 0,
             is_draining: false,
+            resumption: None,
             sleepers: Vec::new(),
             entries: Slab::new(),
             rankings: None,

@@ -69,7 +69,7 @@ impl Storage {
     /// Fills blank storage, in the nearest tier that has room for it without an eviction.
     pub async fn load(&self, input: Input<'_>) -> Result<()> {
         let (swap, id, size) = (&self.swap, self.key.id, self.size);
-        if size == 0 || swap.lock().place_loaded(id) {
+        if self.place_on_device().await? {
             return self.write(0, size, input).await;
         }
         let host = match (swap.try_allocate_host(size), &swap.spill) {
@@ -81,6 +81,14 @@ impl Storage {
         swap.link.copy_all_on_host(input, Target::new(unsafe { host.bytes_mut() }), 0).await?;
         swap.lock().store(id, Backup::Raw(host));
         Ok(())
+    }
+
+    async fn place_on_device(&self) -> Result<bool> {
+        if self.size == 0 {
+            return Ok(true);
+        }
+        self.swap.lock().history.observe_load(self.key.id);
+        self.swap.persist(|table, _| Ok(table.place_loaded(self.key.id))).await
     }
 
     /// Writes `len` bytes of `input` at `offset`. It returns when the last of them is queued.

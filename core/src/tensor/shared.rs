@@ -64,7 +64,7 @@ impl Tensor {
     /// Nothing needs this for correctness: every use is ordered behind that work.
     pub fn ready(&self) -> Completion<'static, ()> {
         let value = self.0.clone();
-        self.device().lazily(async move { value.storage.ready().await })
+        self.device().lazily(async move { value.storage.ready().await }).never_put_off()
     }
 
     /// Downloads the elements into a new `Vec`. `T` must match the dtype.

@@ -11,7 +11,7 @@ use super::stores::StoreChoice;
 use super::{Input, Stall, Target, TransferManager};
 use crate::error::{Error, Result};
 use crate::memory::{HostPool, Pinning};
-use crate::order::Streams;
+use crate::order::{Streams, yield_now};
 use crate::portable::{HAS_THREADS, MaybeSend, MaybeSync};
 use crate::units::{ByteSize, MIB};
 
@@ -128,7 +128,7 @@ impl Link {
             Some(Stall::Fence(fence)) if !self.streams.reached(fence) => {
                 self.streams.wait(fence).await
             }
-            _ => futures_lite::future::yield_now().await,
+            _ => yield_now().await,
         }
     }
 

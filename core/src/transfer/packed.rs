@@ -3,13 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use futures_lite::future::yield_now;
-
 use super::Link;
 use crate::backend::Span;
 use crate::error::{Direction, Result};
 use crate::memory::HostBlock;
-use crate::order::{Operation, Work};
+use crate::order::{Operation, Work, yield_now};
 use crate::pack::{self, Job, Scheme, Step, TILE, UNIT};
 use crate::portable::MaybeSync;
 use crate::trace::Label;
