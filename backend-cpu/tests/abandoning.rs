@@ -62,11 +62,15 @@ impl Scene {
         })
     }
 
-    fn check(mut self) -> Result<()> {
+    fn check(mut self, future: &str) -> Result<()> {
         self.buffer.fill(CANARY);
         self.device.sync_all().wait()?;
-        // Whatever a forgotten future still holds can be evicted.
-        self.device.zeros(DType::U8, [BUDGET / 2]).wait()?;
+        drop((self.tuple, self.unified));
+        // Whatever a forgotten future still holds can be evicted. Work that it began may yet change the budget.
+        self.device.set_budget(BUDGET).wait()?;
+        // Only `lay_out` takes leases as it goes, which are leaked with it.
+        let room = if future == "lay_out" { BUDGET / 2 } else { BUDGET };
+        self.device.zeros(DType::U8, [room]).wait()?;
         let only = |values: Vec<u32>, allowed: &[u32]| {
             assert_eq!(values.iter().find(|value| !allowed.contains(value)), None);
         };
@@ -189,7 +193,7 @@ fn on_strict_cards(forgets: bool) {
                 let [device, twin] = [(); 2].map(|()| card.open(options()).wait().unwrap());
                 let mut scene = Scene::new(&device, &twin).unwrap();
                 let was_unfinished = start(&mut scene, Abandon { polls, forgets });
-                scene.check().unwrap();
+                scene.check(name).unwrap();
                 drop((device, twin));
                 // A forgotten future leaks its device, as any forgotten value leaks what it owns.
                 if !forgets {
@@ -214,7 +218,7 @@ fn on_plain_devices(forgets: bool) {
                 println!("{name} after {polls} polls");
                 let mut scene = Scene::new(device, twin).unwrap();
                 start(&mut scene, Abandon { polls, forgets });
-                scene.check().unwrap();
+                scene.check(name).unwrap();
             }
         });
     }

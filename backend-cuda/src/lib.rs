@@ -15,8 +15,10 @@ pub use test_kernels::test_kernels;
 
 #[cfg(not(target_family = "wasm"))]
 mod native;
+#[cfg(all(feature = "cudarc-0_19", not(target_family = "wasm")))]
+pub use native::cudarc_0_19;
 #[cfg(not(target_family = "wasm"))]
 #[doc(hidden)]
 pub use native::portable_ptx;
 #[cfg(not(target_family = "wasm"))]
-pub use native::register;
+pub use native::{raw, register};

@@ -17,7 +17,8 @@ impl Platform for WgpuPlatform {
     }
 
     fn devices(&self) -> BoxFuture<'_, Result<Vec<DeviceInfo>>> {
-        Box::pin(async { Ok(adapters().await?.iter().enumerate().map(describe).collect()) })
+        let describe = |(ordinal, adapter): (_, &Adapter)| describe(ordinal, &adapter.get_info());
+        Box::pin(async move { Ok(adapters().await?.iter().enumerate().map(describe).collect()) })
     }
 
     fn open(&self, ordinal: usize) -> BoxFuture<'_, Result<Arc<dyn Executor>>> {
@@ -30,8 +31,7 @@ impl Platform for WgpuPlatform {
     }
 }
 
-fn describe((ordinal, adapter): (usize, &Adapter)) -> DeviceInfo {
-    let info = adapter.get_info();
+pub(crate) fn describe(ordinal: usize, info: &wgpu::AdapterInfo) -> DeviceInfo {
     let kind = if info.device_type == DeviceType::Cpu {
         DeviceKind::Software
     } else {

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 
-use tensorferry_core::backend::{BoxFuture, Signal};
+use tensorferry_core::backend::{BoxFuture, HAS_THREADS, Signal, run_user_code};
 use tensorferry_core::{Error, ErrorKind, MIB, Result};
 use wgpu::ErrorFilter;
 
@@ -13,6 +13,8 @@ pub(crate) struct Context {
     pub queue: wgpu::Queue,
     pub limits: wgpu::Limits,
     pub device_type: wgpu::DeviceType,
+    /// It is the application's, and so is its device-lost callback.
+    is_shared: bool,
     lost: Arc<OnceLock<Error>>,
 }
 
@@ -39,7 +41,20 @@ impl Context {
         device.set_device_lost_callback(move |_, why| drop(noticed.set(lost_because(&why))));
         // The default handler panics.
         device.on_uncaptured_error(Arc::new(|error| log::error!("wgpu: {error}")));
-        Ok(Arc::new(Self { device, queue, limits, device_type: info.device_type, lost }))
+        Ok(Arc::new(Self {
+            device,
+            queue,
+            limits,
+            device_type: info.device_type,
+            is_shared: false,
+            lost,
+        }))
+    }
+
+    #[cfg(feature = "wgpu-31")]
+    pub fn shared(device: wgpu::Device, queue: wgpu::Queue) -> Arc<Self> {
+        let (limits, device_type) = (device.limits(), device.adapter_info().device_type);
+        Arc::new(Self { device, queue, limits, device_type, is_shared: true, lost: Arc::default() })
     }
 
     pub fn is_software(&self) -> bool {
@@ -52,6 +67,38 @@ impl Context {
 
     pub fn check_alive(&self) -> Result<()> {
         self.lost.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// The same, but sure to know of a loss. Without the callback, that shows only in a buffer that
+    /// comes out invalid. In a browser, the download of a lost device fails by itself.
+    pub fn prove_alive(&self) -> Result<()> {
+        if self.is_shared && HAS_THREADS {
+            let usage = wgpu::BufferUsages::MAP_WRITE;
+            let probe = || {
+                Ok(crate::memory::create_buffer(self, 4, usage).get_mapped_range_mut(..).is_ok())
+            };
+            if matches!(self.catching(probe), Ok((false, _))) {
+                self.lost.get_or_init(|| lost_because("its buffers are invalid"));
+            }
+        }
+        self.check_alive()
+    }
+
+    /// wgpu runs the callbacks of finished work here, the application's too.
+    pub fn submit(&self, encoder: wgpu::CommandEncoder) -> Result<Option<wgpu::SubmissionIndex>> {
+        let commands = encoder.finish();
+        match run_user_code("wgpu or a callback", || Ok(self.queue.submit([commands]))) {
+            Err(panic) => self.survive(&panic).map(|()| None),
+            submission => submission,
+        }
+    }
+
+    /// wgpu panics where it finds the device lost, and an application's callback may for any reason.
+    fn survive(&self, panic: &Error) -> Result<()> {
+        if !self.is_shared {
+            self.lost.get_or_init(|| lost_because(&panic.to_string()));
+        }
+        self.prove_alive()
     }
 
     pub fn pipeline(
@@ -93,10 +140,8 @@ impl Context {
 
     /// Lets wgpu run the callbacks of finished work.
     pub fn poll(&self, how: wgpu::PollType) {
-        // wgpu panics where it finds the device lost.
-        let poll = std::panic::AssertUnwindSafe(|| self.device.poll(how));
-        if let Err(panic) = std::panic::catch_unwind(poll) {
-            self.lost.get_or_init(|| lost_because(&Error::from_panic("wgpu", &*panic).to_string()));
+        if let Err(panic) = run_user_code("wgpu or a callback", || Ok(self.device.poll(how))) {
+            drop(self.survive(&panic));
         }
     }
 

@@ -34,7 +34,7 @@ impl Event for WgpuEvent {
                 Poll::Pending => None,
             });
         // A lost device also calls back for work that it never did.
-        self.context.check_alive()?;
+        if outcome.is_some() { self.context.prove_alive() } else { self.context.check_alive() }?;
         outcome.map_or(Poll::Pending, Poll::Ready)
     }
 

@@ -16,11 +16,15 @@ mod source;
 mod stream;
 #[cfg(feature = "conformance")]
 mod test_kernels;
+#[cfg(feature = "wgpu-31")]
+pub mod wgpu_31;
 
 use std::sync::Arc;
 
 pub use source::Source;
-use tensorferry_core::backend::{Executor, KernelSource, MemoryKind, Program, Stream, host_memory};
+use tensorferry_core::backend::{
+    Executor, KernelSource, MemoryKind, Platform, Program, Stream, host_memory,
+};
 use tensorferry_core::transfer::GenericTransferManager;
 use tensorferry_core::{Capabilities, MemoryInfo, PlatformId, Registry, Result};
 #[cfg(feature = "conformance")]
@@ -31,8 +35,12 @@ use crate::memory::{DeviceAllocator, PinnedAllocator};
 
 /// Registers the platform, its transfer manager and its allocators under [`PlatformId::WGPU`].
 pub fn register(registry: &mut Registry) -> Result<()> {
+    register_with(registry, adapters::WgpuPlatform)
+}
+
+fn register_with(registry: &mut Registry, platform: impl Platform) -> Result<()> {
     let id = PlatformId::WGPU;
-    registry.register_platform(adapters::WgpuPlatform)?;
+    registry.register_platform(platform)?;
     registry.register_transfer_manager(id, || GenericTransferManager)?;
     // SAFETY: both make buffers of the device that they are made for.
     unsafe {
@@ -54,6 +62,7 @@ impl Executor for WgpuExecutor {
     fn capabilities(&self) -> Capabilities {
         let mut capabilities = Capabilities::default();
         capabilities.checksum = true;
+        capabilities.lends_whole_regions = true;
         capabilities.shares_host_memory =
             self.0.is_software() || self.0.device_type == wgpu::DeviceType::IntegratedGpu;
         capabilities.max_allocation = self.0.largest_buffer();

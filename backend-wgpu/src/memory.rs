@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tensorferry_core::backend::{Allocator, Region, Span};
+use tensorferry_core::backend::{Allocator, Region, RegionOwner, Span};
 use tensorferry_core::{ByteSize, Error, ErrorKind, Result};
 use wgpu::BufferUsages;
 
@@ -12,17 +12,33 @@ use crate::context::Context;
 struct Owner {
     buffer: wgpu::Buffer,
     context: Arc<Context>,
-    is_mapped: bool,
+    origin: Origin,
 }
+
+#[derive(PartialEq, Eq)]
+enum Origin {
+    Device,
+    Pinned,
+    #[cfg(feature = "wgpu-31")]
+    Application,
+}
+
+#[cfg(feature = "wgpu-31")]
+pub(crate) fn foreign_region(context: Arc<Context>, buffer: wgpu::Buffer) -> Region {
+    Region::on_device(0, buffer.size(), Owner { buffer, context, origin: Origin::Application })
+}
+
+impl RegionOwner for Owner {}
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        if self.is_mapped {
+        if self.origin == Origin::Pinned {
             persistent::unmap(&self.context.device, &self.buffer);
         }
         // A browser would wait for its garbage collector.
-        #[cfg(target_family = "wasm")]
-        self.buffer.destroy();
+        if cfg!(target_family = "wasm") && self.origin == Origin::Device {
+            self.buffer.destroy();
+        }
     }
 }
 
@@ -59,9 +75,15 @@ unsafe impl Allocator for DeviceAllocator {
     }
 
     fn allocate(&self, size: u64) -> Result<Region> {
-        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let for_borrowers = BufferUsages::VERTEX | BufferUsages::INDEX | BufferUsages::UNIFORM;
+        let usage =
+            BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST | for_borrowers;
         let (buffer, _) = self.0.catching(|| Ok(create_buffer(&self.0, size, usage)))?;
-        Ok(Region::on_device(0, size, Owner { buffer, context: self.0.clone(), is_mapped: false }))
+        Ok(Region::on_device(
+            0,
+            size,
+            Owner { buffer, context: self.0.clone(), origin: Origin::Device },
+        ))
     }
 }
 
@@ -95,7 +117,7 @@ unsafe impl Allocator for PinnedAllocator {
             ));
         }
         let ((buffer, start), _) = self.0.catching(|| persistent::map(&self.0.device, size))?;
-        let owner = Owner { buffer, context: self.0.clone(), is_mapped: true };
+        let owner = Owner { buffer, context: self.0.clone(), origin: Origin::Pinned };
         // SAFETY: the mapping is zeroed and coherent, and lasts until the owner unmaps it.
         Ok(unsafe { Region::on_host(start, size, owner) })
     }

@@ -40,7 +40,7 @@ impl WgpuStream {
             let encoder = context.device.create_command_encoder(&Default::default());
             let mut recording = Recording { context, shaders, encoder, parts };
             record(&mut recording)?;
-            *submission = context.queue.submit([recording.encoder.finish()]).or(submission.take());
+            *submission = context.submit(recording.encoder)?;
             Ok(())
         })?;
         parts.extend(late_errors);
@@ -240,7 +240,8 @@ unsafe impl Stream for WgpuStream {
         self.context.queue.on_submitted_work_done(move || done.0.finish(Ok(())));
         Arc::new(WgpuEvent {
             context: self.context.clone(),
-            submission: self.submission.clone(),
+            // Without one of ours, the latest may be a borrower's.
+            submission: self.submission.take(),
             parts,
         })
     }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tensorferry_core::backend::{
     Allocator, Argument, BoxFuture, Event, Executor, KernelSource, MemoryKind, Platform, Program,
-    Region, Signal, Span, Stream,
+    Region, RegionOwner, Signal, Span, Stream,
 };
 use tensorferry_core::transfer::GenericTransferManager;
 use tensorferry_core::{
@@ -65,7 +65,9 @@ impl Executor for Toy {
     }
 }
 
-type Buffer = Mutex<Vec<u8>>;
+struct Buffer(Mutex<Vec<u8>>);
+
+impl RegionOwner for Buffer {}
 
 // SAFETY: each region is a buffer of its own, which its owner keeps.
 unsafe impl Allocator for Toy {
@@ -74,13 +76,13 @@ unsafe impl Allocator for Toy {
     }
 
     fn allocate(&self, size: u64) -> Result<Region> {
-        Ok(Region::on_device(0, size, Buffer::new(vec![0; size as usize])))
+        Ok(Region::on_device(0, size, Buffer(Mutex::new(vec![0; size as usize]))))
     }
 }
 
 fn buffer(span: &Span) -> Result<MutexGuard<'_, Vec<u8>>> {
     let buffer = span.region().owner::<Buffer>().ok_or_else(|| invalid("this is no toy memory"))?;
-    Ok(buffer.lock().unwrap_or_else(PoisonError::into_inner))
+    Ok(buffer.0.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
 fn read(span: &Span) -> Result<Vec<u8>> {

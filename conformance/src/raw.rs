@@ -13,13 +13,14 @@ pub(crate) async fn raw_bytes(tensor: &Tensor) -> Result<Vec<u8>> {
     let stream = tensor.device().stream();
     let loan = tensor.lend(&stream).await?;
     let Some(on_device) = loan.span() else { return Ok(Vec::new()) };
-    let host = Outlives::new(host_span(on_device.size())?);
-    // SAFETY: the loan holds the tensor for this stream, and `host` stays until the copy has ended.
+    let host = host_span(on_device.size())?;
+    // SAFETY: the loan holds the tensor for this stream, and the stream keeps `host`.
     stream.with_raw(|raw| unsafe { raw.copy_to_host(on_device, &host) })?;
+    stream.keep_until_done(host.clone());
     drop(loan);
     stream.sync().await?;
     // SAFETY: the copy has ended.
-    Ok(unsafe { Outlives::into_inner(host).host_bytes()[..tensor.size() as usize].to_vec() })
+    Ok(unsafe { host.host_bytes()[..tensor.size() as usize].to_vec() })
 }
 
 /// Writes them with one copy of the backend's.
@@ -27,15 +28,13 @@ pub(crate) async fn set_raw_bytes(tensor: &mut TensorMut, bytes: &[u8]) -> Resul
     let stream = tensor.device().stream();
     let loan = tensor.lend_mut(&stream).await?;
     let Some(on_device) = loan.span() else { return Ok(()) };
-    let host = Outlives::new(host_span(on_device.size())?);
+    let host = host_span(on_device.size())?;
     // SAFETY: `host` is new. The rest is as in `raw_bytes`.
     unsafe {
         host.host_bytes_mut()[..bytes.len()].copy_from_slice(bytes);
-        stream.with_raw(|raw| raw.copy_to_device(&host, on_device))?;
+        loan.with_raw(|raw| raw.copy_to_device(&host, on_device))?;
     }
-    drop(loan);
-    stream.sync().await?;
-    drop(Outlives::into_inner(host));
+    stream.keep_until_done(host);
     Ok(())
 }
 
@@ -44,9 +43,5 @@ pub(crate) fn copy_between(from: &Loan<'_>, to: &Loan<'_>) -> Result<()> {
     let Some((src, dst)) = from.span().zip(to.span()) else { return Ok(()) };
     let size = src.size().min(dst.size());
     // SAFETY: both are lent to this stream, and the second for writing.
-    to.stream()
-        .with_raw(|raw| unsafe { raw.copy_on_device(&src.part(0, size), &dst.part(0, size)) })
+    to.with_raw(|raw| unsafe { raw.copy_on_device(&src.part(0, size), &dst.part(0, size)) })
 }
-
-/// Memory that is leaked if its case is dropped while the device may still use it.
-type Outlives<T> = std::mem::ManuallyDrop<T>;

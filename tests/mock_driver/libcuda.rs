@@ -1,4 +1,5 @@
 //! A stand-in for NVIDIA's driver, with two cards of 64 MiB in host memory. It runs no kernels.
+//! Card `n` has context `n + 1`, and stream `s` is of context `s / 16`.
 //!
 //! `MOCK_CUDA` set to `old` or `stub` makes it one that must not be used. It aborts on a copy that
 //! addresses the wrong card's memory.
@@ -78,6 +79,8 @@ export! {
     cuDeviceGetAttribute(value: *mut i32, which: i32) { *value = (which == CONCURRENT_MANAGED_ACCESS).into() }
     cuDevicePrimaryCtxRetain(context: *mut usize, card: i32) { *context = card as usize + 1 }
     cuCtxGetCurrent(context: *mut usize) { *context = CONTEXTS.with_borrow(|stack| stack.last().map_or(0, |&top| top)) }
+    cuCtxGetDevice(card: *mut i32) { *card = current() as i32 - 1 }
+    cuStreamGetCtx(stream: usize, context: *mut usize) { *context = if stream == 0 { current() } else { stream / 16 } }
     cuCtxPushCurrent_v2(context: usize) { CONTEXTS.with_borrow_mut(|stack| stack.push(context)) }
     cuCtxPopCurrent_v2() { CONTEXTS.with_borrow_mut(|stack| _ = stack.pop()) }
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize) { (*free, *total) = (free_memory(), CARD_MEMORY) }

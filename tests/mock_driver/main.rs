@@ -136,3 +136,37 @@ fn a_missing_nvrtc_is_named() {
         assert_fails(kernel.compile(&card("cuda", MIB)), ErrorKind::Unavailable, &["NVRTC"]);
     });
 }
+
+#[test]
+fn an_applications_context_and_streams_are_adopted_and_let_go() {
+    with_mock("", || {
+        let (handle, owner) = (std::ptr::without_provenance_mut, std::sync::Arc::new(()));
+        // SAFETY: the mock's contexts and streams are numbers that are always valid.
+        unsafe {
+            let device = cuda::raw::open(handle(2), owner.clone(), Options::new()).wait().unwrap();
+            assert_eq!(
+                (device.id().to_string(), cuda::raw::context(&device).unwrap()),
+                ("cuda:1".into(), handle(2))
+            );
+            // More than a device can have at once.
+            for _ in 0..100 {
+                let stream = cuda::raw::adopt_stream(&device, handle(32), owner.clone()).unwrap();
+                assert_eq!(cuda::raw::stream(&stream).unwrap(), handle(32));
+                let (tensor, _) = noisy(&device, 100, 1);
+                assert!(tensor.lend(&stream).wait().unwrap().address().is_some());
+            }
+            assert_eq!(std::sync::Arc::strong_count(&owner), 2);
+            assert_ne!(cuda::raw::stream(&device.create_stream().unwrap()).unwrap(), handle(32));
+            for (stream, why) in [(16, "another CUDA context"), (2, "per-thread")] {
+                let refusal = cuda::raw::adopt_stream(&device, handle(stream), ());
+                assert_fails(refusal, ErrorKind::InvalidInput, &[why]);
+            }
+            assert_fails(
+                cuda::raw::open(handle(0), (), Options::new()).wait(),
+                ErrorKind::InvalidInput,
+                &["null"],
+            );
+        }
+        assert_eq!(std::sync::Arc::strong_count(&owner), 1);
+    });
+}

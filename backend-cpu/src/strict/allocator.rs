@@ -9,7 +9,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use tensorferry_core::backend::simulation::Watcher;
-use tensorferry_core::backend::{AddressSpace, Allocator, HostAllocator, MemoryKind, Region, Span};
+use tensorferry_core::backend::{
+    AddressSpace, Allocator, HostAllocator, MemoryKind, Region, RegionOwner, Span,
+};
 use tensorferry_core::{ByteSize, Error, ErrorKind, KIB, Result};
 
 use super::accesses::{Access, addresses_of};
@@ -54,6 +56,8 @@ struct Owner {
     charged: u64,
 }
 
+impl RegionOwner for Owner {}
+
 impl Drop for Owner {
     fn drop(&mut self) {
         let (mut state, addresses) = (self.world.lock(), addresses_of(&self.plain.span()));
@@ -73,7 +77,8 @@ impl Drop for Owner {
 #[derive(Clone)]
 pub(super) struct StrictAllocator {
     pub world: Arc<World>,
-    pub kind: MemoryKind,
+    /// `None` for ordinary host memory.
+    pub kind: Option<MemoryKind>,
     pub losses: u64,
 }
 
@@ -81,10 +86,13 @@ impl StrictAllocator {
     /// Takes `size` bytes of the card, unless they are the host's. Returns how many it took.
     fn charge(&self, size: u64) -> Result<u64> {
         let mut state = self.world.lock();
-        if self.kind == MemoryKind::Pinned {
-            return state.admit_at_once(Request::Pin, self.losses).map(|()| 0);
+        match self.kind {
+            None => return Ok(0),
+            Some(MemoryKind::Pinned) => {
+                return state.admit_at_once(Request::Pin, self.losses).map(|()| 0);
+            }
+            Some(_) => state.admit_at_once(Request::Allocate, self.losses)?,
         }
-        state.admit_at_once(Request::Allocate, self.losses)?;
         let free = state.heap.capacity.saturating_sub(state.heap.in_use);
         if size > free {
             let message = format!("the card has {} free, not {}", ByteSize(free), ByteSize(size));
@@ -100,7 +108,7 @@ impl StrictAllocator {
         let owner = Owner { world, plain, charged };
         let region = match span.host_pointer().and_then(NonNull::new) {
             // SAFETY: the owner keeps the plain region, which makes the same promise.
-            Some(start) if self.kind != MemoryKind::Device => unsafe {
+            Some(start) if self.kind != Some(MemoryKind::Device) => unsafe {
                 Region::on_host(start, span.size(), owner)
             },
             _ => Region::on_device(span.address(), span.size(), owner),
@@ -113,8 +121,9 @@ impl StrictAllocator {
 unsafe impl Allocator for StrictAllocator {
     fn name(&self) -> &str {
         match self.kind {
-            MemoryKind::Pinned => "strict-pinned",
-            MemoryKind::Unified => "strict-unified",
+            None => "host",
+            Some(MemoryKind::Pinned) => "strict-pinned",
+            Some(MemoryKind::Unified) => "strict-unified",
             _ => "strict",
         }
     }
@@ -127,7 +136,7 @@ unsafe impl Allocator for StrictAllocator {
         let charged = self.charge(size)?;
         let plain =
             PLAIN.allocate(size).inspect_err(|_| self.world.lock().heap.in_use -= charged)?;
-        if self.kind != MemoryKind::Unified {
+        if self.kind != Some(MemoryKind::Unified) {
             // SAFETY: nobody else has the region yet.
             drop(unsafe { Poison::new(plain.span()) });
         }
@@ -135,7 +144,7 @@ unsafe impl Allocator for StrictAllocator {
     }
 
     fn page_size(&self) -> Option<u64> {
-        (self.kind == MemoryKind::Device && self.world.options.maps_pages).then_some(PAGE)
+        (self.kind == Some(MemoryKind::Device) && self.world.options.maps_pages).then_some(PAGE)
     }
 
     fn reserve(&self, size: u64) -> Result<Box<dyn AddressSpace>> {

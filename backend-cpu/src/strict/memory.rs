@@ -47,7 +47,7 @@ impl Ranges {
 
 pub(super) struct Allocation {
     number: u64,
-    kind: MemoryKind,
+    kind: String,
     pub addresses: Range<u64>,
     /// The pages with memory behind them, if it is a range of addresses.
     pub mapped: Option<Ranges>,
@@ -88,8 +88,9 @@ impl Heap {
         Self { capacity, in_use: 0, made: 0, allocations: BTreeMap::new() }
     }
 
-    pub fn add(&mut self, kind: MemoryKind, addresses: Range<u64>, mapped: Option<Ranges>) {
+    pub fn add(&mut self, kind: Option<MemoryKind>, addresses: Range<u64>, mapped: Option<Ranges>) {
         self.made += 1;
+        let kind = kind.map_or("host".into(), |kind| kind.to_string());
         let (number, start, freed) = (self.made, addresses.start, Vec::new());
         self.allocations
             .insert(start, Allocation { number, kind, addresses, mapped, blocks: None, freed });
@@ -123,7 +124,7 @@ impl Heap {
         let size = addresses.end - addresses.start;
         let Some(Allocation { number, kind, addresses: whole, .. }) = self.find(addresses.start)
         else {
-            return format!("{size} bytes of ordinary host memory");
+            return format!("{size} bytes of foreign memory");
         };
         let start = addresses.start - whole.start;
         format!("bytes {start}..{} of {kind} allocation {number}", start + size)

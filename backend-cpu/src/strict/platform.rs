@@ -31,7 +31,7 @@ pub(super) fn register(world: &Arc<World>, registry: &mut Registry) -> Result<()
     for kind in kinds.into_iter().take(if world.options.is_like_wgpu { 1 } else { 3 }) {
         let make = move |_, executor: &Arc<dyn Executor>| {
             let StrictExecutor { world, losses } = executor.downcast()?;
-            Ok(StrictAllocator { world: world.clone(), kind, losses: *losses })
+            Ok(StrictAllocator { world: world.clone(), kind: Some(kind), losses: *losses })
         };
         // SAFETY: the card's streams find the host memory behind each of its regions.
         unsafe { registry.register_allocator(PlatformId::CPU, kind, make) }?;
@@ -72,6 +72,7 @@ impl Executor for StrictExecutor {
         capabilities.addresses = is_like_cuda;
         capabilities.packing = is_like_cuda;
         capabilities.fast_packing = is_like_cuda;
+        capabilities.lends_whole_regions = !is_like_cuda;
         capabilities.max_allocation = if is_like_cuda { isize::MAX as u64 } else { MAX_BUFFER };
         capabilities
     }

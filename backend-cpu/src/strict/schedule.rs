@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tensorferry_core::backend::simulation::{Background, Scheduler};
-use tensorferry_core::backend::{Event, Instant, Signal};
+use tensorferry_core::backend::{Allocator, Event, Instant, Signal};
 
 use super::accesses::{Operation, overlap};
-use super::allocator::Poison;
+use super::allocator::{Poison, StrictAllocator};
 use super::order::StreamId;
 use super::world::{World, lost};
 use crate::jobs::Job;
@@ -39,12 +39,14 @@ pub(super) struct Submission {
     pub done: Arc<Signal>,
 }
 
+/// The submission that some thread is running, and the poisons that came since it began.
+type Running = (Vec<Arc<Operation>>, Vec<Arc<Poison>>);
+
 pub(super) struct Queue {
     /// The submission that the next signal ends.
     pub open: Submission,
     signalled: VecDeque<Submission>,
-    /// The one that some thread is running, without its jobs.
-    running: Option<(Vec<Arc<Operation>>, Vec<Arc<Poison>>)>,
+    running: Option<Running>,
     /// How likely it is to be picked. Some streams are far slower than others.
     pace: u32,
     losses: u64,
@@ -255,6 +257,10 @@ impl Scheduler for World {
     fn hurry(&self, event: &Arc<dyn Event>) {
         let goes_on = || self.lock().schedule.random.u32(..STEPS_PER_PAUSE) > 0;
         while event.status().is_pending() && goes_on() && self.run_one(false) {}
+    }
+
+    fn ordinary_memory(self: Arc<Self>) -> Arc<dyn Allocator> {
+        Arc::new(StrictAllocator { world: self, kind: None, losses: 0 })
     }
 
     fn now(&self) -> Instant {

@@ -9,7 +9,7 @@ use tensorferry_core::backend::{
 };
 use tensorferry_core::{Result, pack};
 
-use super::accesses::{Access, Operation, overlap};
+use super::accesses::{Access, Operation};
 use super::allocator::{Poison, plain};
 use super::faults::Lever;
 use super::order::{StreamId, VectorClock};
@@ -82,6 +82,10 @@ impl StrictStream {
     ) -> Result<()> {
         let uses =
             pairs.iter().flat_map(|&(src, dst)| [(src, false, alignment), (dst, true, alignment)]);
+        if let Some((src, dst)) = pairs.iter().find(|(src, dst)| src.size() != dst.size()) {
+            let message = format!("a copy goes from {} bytes to {}", src.size(), dst.size());
+            return Err(self.world.lock().violations.report(ViolationKind::Contract, message));
+        }
         let copies = pairs.iter().map(|(src, dst)| (plain(src), plain(dst))).collect();
         let what = match request {
             Request::CopyToDevice => "a copy to the device",
@@ -105,11 +109,15 @@ fn breach_of_contract(operation: &Operation, uses: &[Use<'_>]) -> Option<String>
     }
     let mut sorted: Vec<_> = operation.accesses.iter().collect();
     sorted.sort_by_key(|access| access.addresses.start);
-    let aliases = |pair: &[&Access]| {
-        (pair[0].writes || pair[1].writes)
-            && overlap(&pair[0].addresses, &pair[1].addresses).is_some()
-    };
-    sorted.windows(2).any(aliases).then(|| "writes bytes that it is also given elsewhere".into())
+    // How far the reads and the writes so far reach.
+    let mut reach = [0; 2];
+    let aliases = sorted.iter().any(|access| {
+        let limit = if access.writes { reach[0].max(reach[1]) } else { reach[1] };
+        let own = &mut reach[usize::from(access.writes)];
+        *own = access.addresses.end.max(*own);
+        access.addresses.start < limit
+    });
+    aliases.then(|| "writes bytes that it is also given elsewhere".into())
 }
 
 /// A job that fails in place of `job`, and leaves garbage where that would have written.

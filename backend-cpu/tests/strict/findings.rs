@@ -158,7 +158,7 @@ fn a_page_is_unmapped_once_and_not_used_afterwards() {
 }
 
 #[test]
-fn a_ragged_copy_breaks_the_contract() {
+fn a_ragged_unequal_or_overlapping_copy_breaks_the_contract() {
     let bench = Bench::new();
     let (device, host) = (bench.span(MemoryKind::Device), bench.span(MemoryKind::Pinned));
     // SAFETY: none. The offset is not aligned, and the card refuses this.
@@ -166,6 +166,12 @@ fn a_ragged_copy_breaks_the_contract() {
         unsafe { bench.stream().copy_to_device(&host.part(0, 8), &device.part(2, 8)) }.is_err()
     );
     bench.assert_found(ViolationKind::Contract, &["offset 2", "aligned to 4"]);
+    for (dst, why) in [(device.part(0, 4), "from 8 bytes to 4"), (device.part(68, 8), "also given")]
+    {
+        // SAFETY: as above.
+        let copied = unsafe { bench.stream().copy_on_device(&device.part(64, 8), &dst) };
+        assert_fails(copied, ErrorKind::Backend, &["broken contract", why]);
+    }
 }
 
 #[test]

@@ -76,6 +76,14 @@ fn exactly_the_nth_request_fails() {
 }
 
 #[test]
+fn a_kernel_whose_compilation_was_refused_is_compiled_again() {
+    let ((card, device), add) = (open(StrictOptions::new(), Options::new()), kernel("add"));
+    card.fail(Request::Compile, 0, Fault::Refuse);
+    assert_eq!([(); 3].map(|()| add.compile(&device).is_ok()), [false, true, true]);
+    assert_eq!(card.count(Request::Compile), 2);
+}
+
+#[test]
 fn memory_and_pinning_fail_as_out_of_memory() {
     let (card, device) = open(StrictOptions::new(), Options::new());
     card.fail(Request::Pin, 0, Fault::RefuseFromThenOn);

@@ -2,6 +2,7 @@
 
 mod findings;
 mod imitation;
+mod loans;
 mod programs;
 #[path = "../support/mod.rs"]
 mod support;

@@ -1,12 +1,13 @@
-//! A card, and its primary context, which other CUDA code in the process shares.
+//! A card, and a context on it: its primary one, which other CUDA code shares, or the application's.
 
+use std::any::Any;
 use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUevent};
 use parking_lot::Mutex;
-use tensorferry_core::{MemoryInfo, Result};
+use tensorferry_core::{Error, ErrorKind, MemoryInfo, Result};
 
 use super::driver::{self, Handle, call};
 
@@ -28,6 +29,14 @@ impl Card {
         // SAFETY: the driver is started, and checks the ordinal.
         unsafe { call!(cuDeviceGet(&mut device, ordinal.try_into().unwrap_or(-1))) }?;
         Ok(Self(device))
+    }
+
+    pub fn ordinal(self) -> Result<usize> {
+        let found = (0..Self::count()?)
+            .find(|&ordinal| Self::get(ordinal).is_ok_and(|card| card.0 == self.0));
+        found.ok_or_else(|| {
+            Error::new(ErrorKind::Unavailable, "the driver does not list the context's card")
+        })
     }
 
     pub fn name(self) -> Result<String> {
@@ -75,6 +84,8 @@ pub(crate) struct Context {
     /// Events that are free to be recorded again.
     pub spare_events: Mutex<Vec<Handle<CUevent>>>,
     pub raw: Handle<CUcontext>,
+    /// What keeps the application's context alive.
+    owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
 impl Context {
@@ -82,7 +93,27 @@ impl Context {
         let mut raw = null_mut();
         // SAFETY: `raw` outlives the call, and `drop` releases what it retains.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut raw, card.0)) }?;
-        Ok(Arc::new(Self { card, spare_events: Mutex::default(), raw: Handle(raw) }))
+        Ok(Arc::new(Self { card, spare_events: Mutex::default(), raw: Handle(raw), owner: None }))
+    }
+
+    /// # Safety
+    ///
+    /// The context lives until `owner` is dropped.
+    pub unsafe fn adopt(
+        raw: Handle<CUcontext>,
+        owner: Box<dyn Any + Send + Sync>,
+    ) -> Result<Arc<Self>> {
+        driver::start()?;
+        if raw.0.is_null() {
+            return Err(Error::new(ErrorKind::InvalidInput, "the CUDA context is null"));
+        }
+        let mut context =
+            Self { card: Card(0), spare_events: Mutex::default(), raw, owner: Some(owner) };
+        let mut card = 0;
+        // SAFETY: `card` outlives the call.
+        context.enter(|| unsafe { call!(cuCtxGetDevice(&mut card)) })?;
+        context.card = Card(card);
+        Ok(Arc::new(context))
     }
 
     /// Runs `calls` with this context current, and leaves the thread's own as it was.
@@ -122,6 +153,9 @@ impl Drop for Context {
             // SAFETY: spare events have no other holder.
             events.iter().try_for_each(|event| unsafe { call!(cuEventDestroy_v2(event.0)) })
         });
+        if self.owner.is_some() {
+            return;
+        }
         // SAFETY: everything made in the context held a reference to `self`, and is gone.
         if let Err(error) = unsafe { call!(cuDevicePrimaryCtxRelease_v2(self.card.0)) } {
             log::warn!("could not release the CUDA context: {error}");

@@ -21,6 +21,7 @@ functions! {
     cuInit cuDriverGetVersion cuGetErrorString
     cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetAttribute
     cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxGetCurrent cuCtxPushCurrent_v2 cuCtxPopCurrent_v2
+    cuCtxGetDevice cuStreamGetCtx
     cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2
     cuMemHostRegister_v2 cuMemHostUnregister cuMemHostAlloc cuMemFreeHost cuMemHostGetDevicePointer_v2
     cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree

@@ -8,7 +8,7 @@ use cudarc::driver::sys::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP,
     CU_MEMHOSTREGISTER_PORTABLE,
 };
-use tensorferry_core::backend::{AddressSpace, Allocator, HostAllocator, Region};
+use tensorferry_core::backend::{AddressSpace, Allocator, HostAllocator, Region, RegionOwner};
 use tensorferry_core::{Error, ErrorKind, KIB, MIB, Result};
 
 use super::context::Context;
@@ -67,6 +67,8 @@ unsafe impl Allocator for DeviceAllocator {
 pub(crate) struct Pinned {
     _release: Box<dyn Send + Sync>,
 }
+
+impl RegionOwner for Pinned {}
 
 impl Pinned {
     fn until_dropped(release: impl Send + Sync + 'static) -> Self {

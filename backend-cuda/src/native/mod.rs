@@ -5,12 +5,15 @@ mod checksum;
 mod clock;
 mod codec;
 mod context;
+#[cfg(feature = "cudarc-0_19")]
+pub mod cudarc_0_19;
 mod driver;
 mod mapping;
 mod memory;
 mod nvrtc;
 mod pieces;
 mod program;
+pub mod raw;
 mod signature;
 mod stream;
 mod unified;
@@ -33,8 +36,12 @@ use self::unified::UnifiedAllocator;
 
 /// Registers the platform, its transfer manager and its allocators under [`PlatformId::CUDA`].
 pub fn register(registry: &mut Registry) -> Result<()> {
+    register_with(registry, CudaPlatform)
+}
+
+fn register_with(registry: &mut Registry, platform: impl Platform) -> Result<()> {
     let id = PlatformId::CUDA;
-    registry.register_platform(CudaPlatform)?;
+    registry.register_platform(platform)?;
     registry.register_transfer_manager(id, || GenericTransferManager)?;
     // SAFETY: all allocate in the context of the executor that they are made for.
     unsafe {
@@ -62,25 +69,28 @@ impl Platform for CudaPlatform {
     }
 
     fn devices(&self) -> BoxFuture<'_, Result<Vec<DeviceInfo>>> {
-        let describe = |ordinal| {
-            let id = DeviceId::new(PlatformId::CUDA, ordinal);
-            Ok(DeviceInfo::new(id, Card::get(ordinal)?.name()?, DeviceKind::Hardware))
-        };
         Box::pin(async move { (0..Card::count()?).map(describe).collect() })
     }
 
     fn open(&self, ordinal: usize) -> BoxFuture<'_, Result<Arc<dyn Executor>>> {
-        Box::pin(async move {
-            let context = Context::retain(Card::get(ordinal)?)?;
-            let tools = Arc::new(stream::Tools::new(&context)?);
-            Ok(Arc::new(CudaExecutor { context, tools }) as _)
-        })
+        Box::pin(async move { CudaExecutor::open(Context::retain(Card::get(ordinal)?)?) })
     }
+}
+
+fn describe(ordinal: usize) -> Result<DeviceInfo> {
+    let id = DeviceId::new(PlatformId::CUDA, ordinal);
+    Ok(DeviceInfo::new(id, Card::get(ordinal)?.name()?, DeviceKind::Hardware))
 }
 
 struct CudaExecutor {
     context: Arc<Context>,
     tools: Arc<stream::Tools>,
+}
+
+impl CudaExecutor {
+    fn open(context: Arc<Context>) -> Result<Arc<dyn Executor>> {
+        Ok(Arc::new(Self { tools: Arc::new(stream::Tools::new(&context)?), context }))
+    }
 }
 
 impl Executor for CudaExecutor {

@@ -41,7 +41,9 @@ impl Tools {
 
 pub(crate) struct CudaStream {
     context: Arc<Context>,
-    raw: Handle<CUstream>,
+    pub raw: Handle<CUstream>,
+    /// What keeps the application's stream alive.
+    pub owner: Option<Arc<dyn Any + Send + Sync>>,
     tools: Arc<Tools>,
     checksum_slot: u64,
 }
@@ -54,7 +56,42 @@ impl CudaStream {
         // SAFETY: `raw` outlives the call.
         let create = || unsafe { call!(cuStreamCreateWithPriority(&mut raw, flags, priority)) };
         context.enter(create)?;
-        Ok(Self { context, raw: Handle(raw), checksum_slot: tools.checksum.next_slot(), tools })
+        Ok(Self {
+            context,
+            raw: Handle(raw),
+            owner: None,
+            checksum_slot: tools.checksum.next_slot(),
+            tools,
+        })
+    }
+
+    /// # Safety
+    ///
+    /// The stream lives until `owner` is dropped.
+    pub unsafe fn adopt(
+        context: Arc<Context>,
+        tools: Arc<Tools>,
+        raw: Handle<CUstream>,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Result<Self> {
+        const PER_THREAD: usize = 2;
+        if raw.0.addr() == PER_THREAD {
+            let message = "the per-thread default stream is another stream on each thread";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let mut its_context = null_mut();
+        // SAFETY: the caller vouches for the stream, and the result outlives the call.
+        context.enter(|| unsafe { call!(cuStreamGetCtx(raw.0, &mut its_context)) })?;
+        if its_context != context.raw.0 {
+            return Err(of_another_context());
+        }
+        Ok(Self {
+            context,
+            raw,
+            owner: Some(owner),
+            checksum_slot: tools.checksum.next_slot(),
+            tools,
+        })
     }
 
     fn record(&self) -> Result<CudaEvent> {
@@ -70,6 +107,10 @@ impl CudaStream {
             call!(cuEventRecord(raw.0, self.raw.0)).map(|()| event)
         })
     }
+}
+
+pub(crate) fn of_another_context() -> Error {
+    Error::new(ErrorKind::InvalidInput, "the stream is of another CUDA context than the device")
 }
 
 fn host_pointer(span: &Span) -> *mut c_void {
@@ -195,8 +236,10 @@ unsafe impl Stream for CudaStream {
 
 impl Drop for CudaStream {
     fn drop(&mut self) {
-        // SAFETY: this is the stream's only holder.
-        self.context.clean_up(|| unsafe { call!(cuStreamDestroy_v2(self.raw.0)) });
+        if self.owner.is_none() {
+            // SAFETY: this is the stream's only holder.
+            self.context.clean_up(|| unsafe { call!(cuStreamDestroy_v2(self.raw.0)) });
+        }
     }
 }
 

@@ -1,3 +1,4 @@
+use tensorferry_core::backend::MemoryKind;
 use tensorferry_core::{DType, ErrorKind, MIB};
 
 use crate::Subject;
@@ -8,6 +9,9 @@ cases![
     foreign_work_waits_for_the_tensors_writer,
     a_foreign_write_outlasts_its_loan_and_survives_eviction,
     a_foreign_read_outlasts_its_loan_and_its_tensor,
+    a_lent_tensor_has_a_region_of_its_own_where_the_device_says_so,
+    a_tensor_that_is_given_away_is_freed_with_its_loan,
+    memory_is_adopted_behind_the_work_that_writes_it,
     a_loan_holds_its_tensor_and_names_a_stream_of_its_device,
 ];
 
@@ -77,4 +81,61 @@ async fn a_loan_holds_its_tensor_and_names_a_stream_of_its_device(subject: &Subj
     let mut empty = device.alloc(DType::U8, [0]).await?;
     ensure!(empty.lend_mut(&device.stream()).await?.span().is_none());
     holds(&tensor, &bytes).await
+}
+
+async fn a_lent_tensor_has_a_region_of_its_own_where_the_device_says_so(
+    subject: &Subject,
+) -> Verdict {
+    let device = subject.open_with_budget(16 * MIB).await?;
+    let tensors = many_noisy(&device, 6, 1001).await?;
+    tensors[1].0.swap_out().await?;
+    let _lease = tensors[2].0.lease().await?;
+    for _ in 0..2 {
+        for (tensor, bytes) in &tensors {
+            let loan = tensor.lend(&device.stream()).await?;
+            let is_alone = loan
+                .span()
+                .is_some_and(|span| span.offset() == 0 && span.region().size() < 64 * 1024);
+            ensure!(is_alone || !device.capabilities().lends_whole_regions, loan.span());
+            holds(tensor, bytes).await?;
+        }
+        device.sleep().await?;
+    }
+    Ok(())
+}
+
+async fn a_tensor_that_is_given_away_is_freed_with_its_loan(subject: &Subject) -> Verdict {
+    let device = subject.open().await?;
+    let tensor = device.alloc(DType::BF16, [3, 5]).await?;
+    let loan = tensor.into_loan(&device.create_stream()?).await?;
+    loan.ready().await?;
+    ensure_eq!((loan.dtype(), loan.shape().dims(), loan.size()), (DType::BF16, &[3, 5][..], 30));
+    ensure!(loan.is_writable() && device.stats().leased > 0, device.stats());
+    drop(loan);
+    ensure_eq!(device.stats().live, 0);
+    Ok(())
+}
+
+async fn memory_is_adopted_behind_the_work_that_writes_it(subject: &Subject) -> Verdict {
+    let device = subject.open().await?;
+    let allocator =
+        subject.registry.allocator(device.id(), MemoryKind::Device, device.executor())?;
+    let foreign = match device.capabilities().separate_streams {
+        // SAFETY: it is a stream of this device's executor.
+        true => unsafe { device.adopt_stream(device.executor().create_stream()?) }?,
+        false => device.stream(),
+    };
+    let (source, region) =
+        (filled(&device, 1024, 7).await?, allocator.allocate(allocator.granularity().max(4096))?);
+    slow_copy(subject, &source, &foreign).await?;
+    let loan = source.lend(&foreign).await?;
+    let (src, dst) = (loan.span().ok_or(failure("it has bytes"))?, region.span().part(0, 4096));
+    // SAFETY: the loan holds the source, and nobody else has the region until it is adopted.
+    let adopted = unsafe {
+        foreign.with_raw(|raw| raw.copy_on_device(src, &dst))?;
+        foreign.adopt(region, DType::U32, [1024])?
+    };
+    drop((loan, foreign));
+    // This takes the place of the adopted stream, whose work is still queued.
+    all_are(&slow_copy(subject, &adopted, &device.create_stream()?).await?, 7).await
 }

@@ -95,7 +95,8 @@ async fn a_kernel_takes_a_whole_tuple_which_leases_its_leaves(subject: &Subject)
 async fn tables_are_read_back_and_buffers_gathered(subject: &Subject) -> Verdict {
     let device = subject.open().await?;
     let inner = sample(&device, 3).await?;
-    let (repeated, empty) = (inner.leaf(&[0])?.clone(), filled(&device, 0, 0).await?);
+    let (repeated, empty) =
+        (inner.leaf(&[0])?.clone(), device.zeros(DType::U32, [2, 1, 1, 0]).await?);
     let tuple = device
         .lay_out(&Tree::Tuple(vec![
             repeated.clone().into(),

@@ -173,10 +173,13 @@ impl Model<'_> {
                 let copy = tensor.copy_rows_from(row as u64, &source.tensor);
                 (row * width, source.bytes.clone(), self.attempts.make(copy).await?)
             }
-            // Raw work on a failed tensor fails nothing, so only a sure one is lent.
-            Some(source) if source.tensor.dtype() == DType::U32 && self.is_sure(source.is_sure) => {
+            // Raw work on a failed tensor fails nothing, so it first waits for the verdict.
+            Some(source) if source.tensor.dtype() == DType::U32 => {
                 let stream = self.random_stream();
-                let from = self.attempts.make(source.tensor.lend(&stream)).await?;
+                let mut from = self.attempts.make(source.tensor.lend(&stream)).await?;
+                if let Some(loan) = from.as_ref().filter(|_| !self.is_sure(source.is_sure)) {
+                    from = self.attempts.make(loan.ready()).await?.and(from);
+                }
                 let written = match from.zip(self.attempts.make(tensor.lend_mut(&stream)).await?) {
                     Some((from, to)) => {
                         self.attempts.judge(crate::raw::copy_between(&from, &to))?
@@ -194,6 +197,12 @@ impl Model<'_> {
             }
         };
         let range = start..start + patch.len();
+        // What is queued in one piece is done wholly or not at all.
+        let is_one_piece = (start | patch.len()).is_multiple_of(4) && patch.len() <= 32 << 10;
+        if written.is_none() && is_one_piece {
+            self.put(slot, Some(tensor.freeze()), bytes, is_sure);
+            return self.verify(slot, 0..0).await;
+        }
         bytes[range.clone()].copy_from_slice(&patch);
         let has_faults = self.stage.faults != super::Faults::None;
         self.put(

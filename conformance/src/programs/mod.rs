@@ -19,7 +19,7 @@ use tensorferry_core::{Device, Error, ErrorKind, KIB, MIB, Options, Pack, Result
 use self::model::Model;
 use self::step::SLOTS;
 use crate::Subject;
-use crate::check::{Stop, Verdict, ensure, ensure_eq, failure, filled};
+use crate::check::{Stop, Verdict, add, all_are, ensure, ensure_eq, failure, filled, slow_copy};
 
 /// The device's budget moves within this.
 const BUDGETS: std::ops::RangeInclusive<u64> = MIB..=3 * MIB;
@@ -134,6 +134,13 @@ impl Program {
     pub async fn run_on(&self, subject: &Subject, device: &Device) -> Result<Tally> {
         let checked = async {
             let tally = self.perform(subject, device).await?;
+            if self.faults != Faults::Loss {
+                // The one fault may be yet to come.
+                match check_usable(subject, device).await {
+                    Err(_) if self.faults != Faults::None => check_usable(subject, device).await?,
+                    usable => usable?,
+                }
+            }
             check_empty(device).await.map(|()| tally)
         };
         checked.await.map_err(|stop| {
@@ -175,6 +182,7 @@ impl Program {
 impl Faults {
     fn explains(self, error: &Error) -> bool {
         match error.kind() {
+            _ if error.to_string().contains("panicked") => false,
             ErrorKind::Backend | ErrorKind::OutOfMemory => {
                 matches!(self, Self::Refusal | Self::LateFailure)
             }
@@ -190,6 +198,16 @@ impl Faults {
             outcome => Ok(Some(outcome?)),
         }
     }
+}
+
+/// No fault may outlast its operation.
+async fn check_usable(subject: &Subject, device: &Device) -> Verdict {
+    let mut x = slow_copy(subject, &filled(device, 100, 1).await?, &device.stream()).await?;
+    add(subject, &mut x, 2).await?;
+    let launch =
+        device.launch(subject.kernel("axpy")?).input(&x).input(&x).output(x.dtype(), [100]);
+    let [sums] = launch.scalar(2u32).scalar(100u32).await?;
+    all_are(&sums, 9).await
 }
 
 async fn check_empty(device: &Device) -> Verdict {

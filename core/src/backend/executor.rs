@@ -36,6 +36,9 @@ pub struct Capabilities {
     pub packing: bool,
     /// Packing outruns the link, so [`Pack::Auto`](crate::Pack::Auto) uses it.
     pub fast_packing: bool,
+    /// A tensor that is [lent](crate::Loan) gets a region of its own, since the API tracks access by
+    /// the buffer.
+    pub lends_whole_regions: bool,
     /// Device memory is the host's memory.
     pub shares_host_memory: bool,
     /// The largest single piece of device memory, in bytes.
@@ -53,6 +56,7 @@ impl Default for Capabilities {
             pooling: false,
             packing: false,
             fast_packing: false,
+            lends_whole_regions: false,
             shares_host_memory: false,
             max_allocation: u64::MAX,
         }
@@ -149,7 +153,7 @@ pub trait Executor: Any + MaybeSend + MaybeSync {
 /// An implementation touches no byte outside the spans it is given, unless a method says so. It
 /// touches none after the event that follows the operation is done, even if that is an error. A
 /// call that returns an error has changed no tensor.
-pub unsafe trait Stream: MaybeSend + 'static {
+pub unsafe trait Stream: Any + MaybeSend {
     /// Copies from the host. Both spans are aligned to [`COPY_ALIGNMENT`].
     ///
     /// # Safety

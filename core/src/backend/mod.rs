@@ -25,7 +25,7 @@ pub(crate) use host_memory::advise_huge_pages;
 pub use host_memory::{HostAllocator, host_memory};
 pub use platform::{DeviceId, DeviceInfo, DeviceKind, Platform, PlatformId};
 pub use program::{Advice, Argument, KernelSource, Program, Side, TensorArgument, TupleArgument};
-pub use region::{Region, Span};
+pub use region::{Region, RegionOwner, Span};
 pub use signal::Signal;
 pub use user_code::run_user_code;
 pub(crate) use user_code::{check_may_wait, is_in_user_code, wake};

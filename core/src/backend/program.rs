@@ -34,10 +34,19 @@ impl dyn super::Executor {
     }
 }
 
+impl dyn super::Stream {
+    /// The stream as a backend's own type.
+    pub fn downcast_mut<T: super::Stream>(&mut self) -> Result<&mut T> {
+        (self as &mut dyn Any).downcast_mut().ok_or_else(of_another_backend::<T>)
+    }
+}
+
 fn downcast<T: Any>(value: &dyn Any) -> Result<&T> {
-    value.downcast_ref().ok_or_else(|| {
-        Error::invalid(format!("this backend needs a {}", std::any::type_name::<T>()))
-    })
+    value.downcast_ref().ok_or_else(of_another_backend::<T>)
+}
+
+fn of_another_backend<T>() -> Error {
+    Error::invalid(format!("this is of another backend: it is no {}", std::any::type_name::<T>()))
 }
 
 /// A kernel that is compiled for one device.

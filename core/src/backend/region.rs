@@ -19,6 +19,10 @@ struct Memory {
     owner: Box<dyn Opaque>,
 }
 
+/// Marks a backend's own type as one that [`Region::owner`] may find again. Any code that has the
+/// region can then do so, so the type must give safe code no way to the bytes of host memory.
+pub trait RegionOwner: Any {}
+
 trait Delete: FnOnce() + MaybeSend + MaybeSync {}
 impl<F: FnOnce() + MaybeSend + MaybeSync> Delete for F {}
 
@@ -93,7 +97,7 @@ impl Region {
     }
 
     /// The owner, if it is a `T`.
-    pub fn owner<T: Any>(&self) -> Option<&T> {
+    pub fn owner<T: RegionOwner>(&self) -> Option<&T> {
         let owner: &dyn Any = &*self.0.owner;
         owner.downcast_ref().or_else(|| owner.downcast_ref::<Deleter>()?.inner.owner())
     }
@@ -157,8 +161,7 @@ impl Span {
         self.clone().into_part(offset, size)
     }
 
-    #[doc(hidden)]
-    pub fn watcher(&self) -> Option<&dyn Watcher> {
+    pub(crate) fn watcher(&self) -> Option<&dyn Watcher> {
         self.region.0.watcher.as_deref()
     }
 

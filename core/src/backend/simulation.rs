@@ -4,7 +4,7 @@
 use std::panic::Location;
 use std::sync::Arc;
 
-use super::{Event, Instant, Span};
+use super::{Allocator, Event, Instant, Span};
 use crate::portable::{MaybeSend, MaybeSync};
 
 /// Sees what happens to a [watched](super::Region::watched) region without a stream.
@@ -31,7 +31,7 @@ impl Background {
 }
 
 /// Stands in for a device's threads and its clock, so that a program runs the same way each time.
-pub trait Scheduler: MaybeSend + MaybeSync + 'static {
+pub trait Scheduler: Send + Sync + 'static {
     /// Keeps work for a later [`drift`](Self::drift) or [`step`](Self::step).
     fn defer(&self, work: Background);
 
@@ -43,6 +43,9 @@ pub trait Scheduler: MaybeSend + MaybeSync + 'static {
 
     /// A transfer waits for `event` within a poll. Only the streams may run.
     fn hurry(&self, event: &Arc<dyn Event>);
+
+    /// Where host memory that is not pinned comes from, so that it can be watched.
+    fn ordinary_memory(self: Arc<Self>) -> Arc<dyn Allocator>;
 
     /// The time, which passes only as work runs.
     fn now(&self) -> Instant;

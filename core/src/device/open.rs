@@ -4,7 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Budget, Device, Open, Options};
-use crate::backend::{Capabilities, DeviceInfo, DeviceKind, MemoryKind, Platform, PlatformId};
+use crate::backend::{
+    Capabilities, DeviceInfo, DeviceKind, HostAllocator, MemoryKind, Platform, PlatformId,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{DevicePool, Pinning, PoolSource};
 use crate::order::{Completion, Streams, TasksOwner};
@@ -166,7 +168,11 @@ impl Registry {
             .or(memory.map(|_| share))
             .map(|budget| budget.in_bytes(memory))
             .transpose()?;
-        let pinning = Arc::new(Pinning { allocator: pinned, fallbacks: 0.into() });
+        let ordinary = match executor.scheduler() {
+            Some(scheduler) => scheduler.ordinary_memory(),
+            None => Arc::new(HostAllocator::new("host")),
+        };
+        let pinning = Arc::new(Pinning { allocator: pinned, ordinary, fallbacks: 0.into() });
         let clock = streams.clock.clone();
         let link = Link::new(streams, manager, pinning, &options.link)?;
         let source = PoolSource {

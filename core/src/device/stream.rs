@@ -2,9 +2,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Device;
-use crate::backend::{Stream, run_user_code};
-use crate::error::Result;
-use crate::order::{Completion, Fence, StreamId};
+use crate::backend::Stream;
+use crate::error::{Error, ErrorKind, Result};
+use crate::order::{Completion, Fence, Operation, StreamId};
+use crate::portable::MaybeSend;
+use crate::trace::Label;
 
 /// A queue of kernels that can run beside those of other streams. Clones are the same stream.
 ///
@@ -17,11 +19,24 @@ pub struct ComputeStream {
 }
 
 /// Hands a stream back to its device for reuse.
-struct Made(StreamId, Device);
+struct Made {
+    id: StreamId,
+    device: Device,
+    is_foreign: bool,
+}
 
 impl Drop for Made {
     fn drop(&mut self) {
-        self.1.0.spare_streams.lock().push(self.0);
+        let (id, device, is_foreign) = (self.id, self.device.clone(), self.is_foreign);
+        self.device.swap().outside_user_code(move |swap| {
+            let take_back = || swap.link.streams.replace(id, device.executor().create_stream()?);
+            match is_foreign.then(take_back).transpose() {
+                Ok(_) => device.0.spare_streams.lock().push(id),
+                Err(error) => {
+                    log::warn!("an adopted stream stays until the device closes: {error}")
+                }
+            }
+        });
     }
 }
 
@@ -40,11 +55,31 @@ impl Device {
         let spare = self.0.spare_streams.lock().pop();
         let id = spare
             .map_or_else(|| self.swap().link.streams.add(self.executor().create_stream()?), Ok)?;
-        Ok(ComputeStream {
-            id,
-            _made: Some(Arc::new(Made(id, self.clone()))),
-            device: self.clone(),
-        })
+        Ok(self.made_stream(id, false))
+    }
+
+    /// Makes a compute stream of a backend's stream, for backends that wrap an application's. It is
+    /// dropped with the result's last handle, and counts among the 60.
+    ///
+    /// # Safety
+    ///
+    /// It can do all that the streams of this device's executor can, on the same memory and events.
+    pub unsafe fn adopt_stream(&self, stream: Box<dyn Stream>) -> Result<ComputeStream> {
+        if !self.capabilities().separate_streams {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("{} has only one stream", self.id()),
+            ));
+        }
+        let (streams, spare) = (&self.swap().link.streams, self.0.spare_streams.lock().pop());
+        let Some(id) = spare else { return Ok(self.made_stream(streams.add(stream)?, true)) };
+        streams.replace(id, stream).inspect_err(|_| self.0.spare_streams.lock().push(id))?;
+        Ok(self.made_stream(id, true))
+    }
+
+    fn made_stream(&self, id: StreamId, is_foreign: bool) -> ComputeStream {
+        let made = Made { id, device: self.clone(), is_foreign };
+        ComputeStream { id, _made: Some(Arc::new(made)), device: self.clone() }
     }
 
     /// Waits for the work that is queued on all streams. If any has failed since the last sync of
@@ -84,11 +119,24 @@ impl ComputeStream {
         self.device.sync(move |device| vec![device.swap().link.streams.tail(id)])
     }
 
-    /// Lends the backend's own stream, for raw work on a [`Loan`](crate::Loan). Nothing else is queued
-    /// on it meanwhile, and a completion that `work` waits for fails.
+    /// Lends the backend's own stream to `work`, which may not call back into the library. If what it
+    /// queues fails, [`sync`](Self::sync) says so. To write a tensor, use
+    /// [`Loan::with_raw`](crate::Loan::with_raw).
     pub fn with_raw<T>(&self, work: impl FnOnce(&mut dyn Stream) -> Result<T>) -> Result<T> {
-        let streams = &self.device.swap().link.streams;
-        streams.with_raw(self.id, |stream| run_user_code("raw work", || work(stream)))
+        Ok(self.device.swap().link.streams.submit_raw(self.id, work)?.0)
+    }
+
+    /// Drops `value` once the work that is queued here so far has ended, such as the owner of memory
+    /// that raw work uses.
+    pub fn keep_until_done(&self, value: impl MaybeSend + 'static) {
+        let (swap, operation) =
+            (self.device.swap().clone(), Operation::new(Label::copy("foreign work", 0)));
+        let fence = swap.link.streams.submit(self.id, operation, |_| Ok(())).fence();
+        self.device.swap().tasks.spawn(async move {
+            swap.link.streams.wait(fence).await;
+            drop(value);
+            Ok(())
+        });
     }
 
     pub(crate) fn id(&self) -> StreamId {

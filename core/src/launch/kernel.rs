@@ -65,12 +65,25 @@ impl Kernel {
         let compiled: Arc<OnceLock<_>> = programs.lock().entry(self.0.key()).or_default().clone();
         let compile = || {
             let mut caches = self.0.caches.lock();
-            caches.retain(|cache| cache.strong_count() > 0);
+            caches.retain(|cache| {
+                cache.strong_count() > 0 && cache.as_ptr() != Arc::as_ptr(programs)
+            });
             caches.push(Arc::downgrade(programs));
             drop(caches);
             self.compile_anew(device).map_err(|error| self.blame(error))
         };
-        compiled.get_or_init(compile).clone()
+        let program = compiled.get_or_init(compile).clone();
+        // Only a fault of the source is sure to come again.
+        let is_final = |error: &Error| {
+            matches!(
+                error.kind(),
+                ErrorKind::Compile | ErrorKind::Unsupported | ErrorKind::InvalidInput
+            )
+        };
+        if program.as_ref().is_err_and(|error| !is_final(error)) {
+            programs.lock().remove(&self.0.key());
+        }
+        program
     }
 
     fn compile_anew(&self, device: &Device) -> Result<Arc<dyn Program>> {

@@ -28,6 +28,21 @@ pub(crate) enum Allocation {
     Later(Fence),
 }
 
+/// A request for a block.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted {
+    /// Already rounded.
+    pub size: u64,
+    /// Whether it must be a whole region.
+    pub is_alone: bool,
+}
+
+impl Wanted {
+    fn is_met_by(self, block: &Block) -> bool {
+        block.span.size() == self.size && (block.dedicated || !self.is_alone)
+    }
+}
+
 /// What a pool is made of, whatever its budget.
 pub(crate) struct PoolSource {
     pub allocator: Arc<dyn Allocator>,
@@ -185,14 +200,14 @@ impl DevicePool {
         self.peak_reserved = self.peak_reserved.max(self.reserved() + self.charged);
     }
 
-    /// Finds `size` bytes, already rounded, that `stream` will write first.
-    pub fn allocate(&mut self, size: u64, stream: StreamId, streams: &Streams) -> Allocation {
+    /// Finds a block that `stream` will write first.
+    pub fn allocate(&mut self, wanted: Wanted, stream: StreamId, streams: &Streams) -> Allocation {
         // After the budget was lowered, even cached memory is not to be had.
-        if size > self.capacity().saturating_sub(self.live) {
+        if wanted.size > self.capacity().saturating_sub(self.live) {
             return Allocation::Full(None);
         }
         if let Some(block) = self.latest.take() {
-            if block.span.size() == size {
+            if wanted.is_met_by(&block) {
                 return self.hand_out(block, Fences::default());
             }
             self.backing.give(block, Fences::default());
@@ -201,8 +216,8 @@ impl DevicePool {
         while let Some((block, _)) = self.cooling.pop_front_if(settled) {
             self.backing.give(block, Fences::default());
         }
-        let cached = self.reuse(size, stream).or_else(|| self.backing.take(size));
-        let found = cached.map_or_else(|| self.allocate_slowly(size, streams), Ok);
+        let cached = self.reuse(wanted, stream).or_else(|| self.take(wanted));
+        let found = cached.map_or_else(|| self.allocate_slowly(wanted, streams), Ok);
         self.note_peak();
         match found {
             Ok((block, mut uses)) => {
@@ -221,16 +236,24 @@ impl DevicePool {
         Allocation::Made(block, uses)
     }
 
-    fn reuse(&mut self, size: u64, stream: StreamId) -> Option<(Block, Fences)> {
+    fn take(&mut self, Wanted { size, is_alone }: Wanted) -> Option<(Block, Fences)> {
+        if is_alone { self.backing.take_alone(size) } else { self.backing.take(size) }
+    }
+
+    fn reuse(&mut self, wanted: Wanted, stream: StreamId) -> Option<(Block, Fences)> {
         let latest = self.cooling.iter().enumerate().rev().take(REUSE_PROBES);
-        let mut fits = latest.filter(|(_, (block, _))| block.span.size() == size);
+        let mut fits = latest.filter(|(_, (block, _))| wanted.is_met_by(block));
         let (index, _) = fits.find(|(_, (_, uses))| uses.iter().all(|f| f.stream == stream))?;
         self.cooling.remove(index)
     }
 
     /// Prefers idle memory, then new memory, and last the memory that has to be waited for least.
-    fn allocate_slowly(&mut self, size: u64, streams: &Streams) -> Result<(Block, Fences), NoRoom> {
-        if size > self.free_bytes() {
+    fn allocate_slowly(
+        &mut self,
+        wanted: Wanted,
+        streams: &Streams,
+    ) -> Result<(Block, Fences), NoRoom> {
+        if wanted.size > self.free_bytes() {
             return Err(NoRoom::Full);
         }
         for (block, uses) in std::mem::take(&mut self.cooling) {
@@ -239,27 +262,36 @@ impl DevicePool {
                 None => self.backing.give(block, Fences::default()),
             }
         }
-        let first_try = self.take_or_grow(size, streams);
+        let first_try = self.take_or_grow(wanted, streams);
         if first_try.is_ok() || self.cooling.is_empty() {
             return first_try;
         }
         while let Some((block, uses)) = self.cooling.pop_front() {
             self.backing.give(block, uses);
-            if let Some(found) = self.backing.take(size) {
+            if let Some(found) = self.take(wanted) {
                 return Ok(found);
             }
         }
-        match (self.take_or_grow(size, streams), first_try) {
+        match (self.take_or_grow(wanted, streams), first_try) {
             (Err(NoRoom::Full), Err(refused @ NoRoom::Refused(_))) => Err(refused),
             (second_try, _) => second_try,
         }
     }
 
-    fn take_or_grow(&mut self, size: u64, streams: &Streams) -> Result<(Block, Fences), NoRoom> {
-        if let Some(found) = self.backing.take(size) {
+    fn take_or_grow(
+        &mut self,
+        wanted: Wanted,
+        streams: &Streams,
+    ) -> Result<(Block, Fences), NoRoom> {
+        if let Some(found) = self.take(wanted) {
             return Ok(found);
         }
-        let grown = self.backing.grow(size, self.limit(), &|uses| streams.first_pending(uses));
+        let (size, limit, pending) =
+            (wanted.size, self.limit(), |uses: &_| streams.first_pending(uses));
+        let grown = match wanted.is_alone {
+            true => self.backing.grow_alone(size, limit, &pending),
+            false => self.backing.grow(size, limit, &pending),
+        };
         match &grown {
             Err(NoRoom::Refused(error)) if error.kind() == ErrorKind::OutOfMemory => {
                 let bytes = self.whole_units(self.reserved() + size - 1).max(self.reserved());
@@ -271,7 +303,7 @@ impl DevicePool {
             _ => {}
         }
         grown?;
-        self.backing.take(size).ok_or(NoRoom::Full)
+        self.take(wanted).ok_or(NoRoom::Full)
     }
 
     pub fn free(&mut self, block: Block, mut uses: Fences, streams: &Streams) {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use super::{Backing, Block, NoRoom, RegionPool, rounded};
-use crate::backend::{Allocator, HostAllocator, Span};
+use crate::backend::{Allocator, Span};
 use crate::error::{Error, Result};
 use crate::order::Fences;
 use crate::units::{ByteSize, MIB};
@@ -20,12 +20,11 @@ const RESULTS_BUDGET: u64 = MIB;
 pub(crate) struct Pinning {
     /// `None` where the platform cannot pin at all.
     pub allocator: Option<Arc<dyn Allocator>>,
+    pub ordinary: Arc<dyn Allocator>,
     pub fallbacks: AtomicU64,
 }
 
 impl Pinning {
-    pub const ORDINARY: HostAllocator = HostAllocator::new("host");
-
     pub fn fell_back(&self, size: u64, cause: Option<Error>) {
         if self.allocator.is_some() {
             self.fallbacks.fetch_add(1, Ordering::Relaxed);
@@ -72,15 +71,14 @@ impl HostPool {
         let pool = |allocator, budget| RegionPool::new(allocator, budget, LARGEST_SHARED_REGION);
         let pools = Pools {
             pinned: pinning.allocator.clone().map(|allocator| pool(allocator, pinned_budget)),
-            ordinary: pool(Arc::new(Pinning::ORDINARY), u64::MAX),
+            ordinary: pool(pinning.ordinary.clone(), u64::MAX),
             pinned_budget,
             budget: u64::MAX,
             peak: 0,
         };
         let results = pinning.allocator.clone().filter(|_| pinned_budget > 0);
         let are_results_pinned = results.is_some();
-        let results =
-            Mutex::new(pool(results.unwrap_or(Arc::new(Pinning::ORDINARY)), RESULTS_BUDGET));
+        let results = Mutex::new(pool(results.unwrap_or(pinning.ordinary.clone()), RESULTS_BUDGET));
         Arc::new(Self {
             pools: Mutex::new(pools),
             results,
@@ -130,8 +128,8 @@ impl HostPool {
         if let Some(block) = self.try_allocate(size)? {
             return Ok(block);
         }
-        let granule = Pinning::ORDINARY.granularity();
-        let span = Pinning::ORDINARY.allocate(size.max(1).next_multiple_of(granule))?.span();
+        let granule = self.pinning.ordinary.granularity();
+        let span = self.pinning.ordinary.allocate(size.max(1).next_multiple_of(granule))?.span();
         Ok(self.block(Memory::Outside(span), size, false))
     }
 
@@ -228,7 +226,7 @@ impl HostBlock {
     pub fn allocator_name(&self) -> &str {
         match &self.pool.pinning.allocator {
             Some(allocator) if self.pinned => allocator.name(),
-            _ => Pinning::ORDINARY.name(),
+            _ => self.pool.pinning.ordinary.name(),
         }
     }
 

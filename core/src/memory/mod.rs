@@ -14,7 +14,7 @@ mod tests;
 
 use enum_dispatch::enum_dispatch;
 
-pub(crate) use device_pool::{Allocation, DevicePool, PoolSource};
+pub(crate) use device_pool::{Allocation, DevicePool, PoolSource, Wanted};
 use direct::Unpooled;
 pub(crate) use free_list::{FreeList, NodeId};
 pub(crate) use host_pool::{HostBlock, HostPool, Pinning};
@@ -36,8 +36,8 @@ pub(crate) fn rounded(size: u64) -> u64 {
 pub(crate) struct Block {
     pub span: Span,
     node: NodeId,
-    /// Whether it is a whole region, made for one large request.
-    dedicated: bool,
+    /// Whether it is a whole region, made for one request.
+    pub dedicated: bool,
 }
 
 /// Why a pool could not grow.
@@ -59,11 +59,21 @@ trait Backing {
     /// Takes a block from free memory in constant time, with the fences of its earlier uses.
     fn take(&mut self, size: u64) -> Option<(Block, Fences)>;
 
+    /// As `take`, for a block that is a whole region, where the pool has regions.
+    fn take_alone(&mut self, size: u64) -> Option<(Block, Fences)> {
+        self.take(size)
+    }
+
     /// Frees a block in constant time.
     fn give(&mut self, block: Block, uses: Fences);
 
     /// Gets memory from the driver, so that `take(size)` succeeds with at most `limit` bytes reserved.
     fn grow(&mut self, size: u64, limit: u64, pending: Pending<'_>) -> Result<(), NoRoom>;
+
+    /// As `grow`, for `take_alone`.
+    fn grow_alone(&mut self, size: u64, limit: u64, pending: Pending<'_>) -> Result<(), NoRoom> {
+        self.grow(size, limit, pending)
+    }
 
     /// Returns all the free memory that it can to the driver, and names what holds up the rest.
     fn trim(&mut self, pending: Pending<'_>) -> Option<Fence>;

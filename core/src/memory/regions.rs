@@ -101,11 +101,8 @@ impl RegionPool {
         self.smallest_region = self.smallest_region.min(size);
         Ok(())
     }
-}
 
-impl Backing for RegionPool {
-    fn take(&mut self, size: u64) -> Option<(Block, Fences)> {
-        let dedicated = self.is_dedicated(size);
+    fn take_as(&mut self, size: u64, dedicated: bool) -> Option<(Block, Fences)> {
         let list = &self.lists[usize::from(dedicated)];
         let node = list.find(size)?;
         if dedicated && !self.serves(list[node].size, size) {
@@ -121,13 +118,13 @@ impl Backing for RegionPool {
         Some((Block { span, node, dedicated }, uses))
     }
 
-    fn give(&mut self, block: Block, uses: Fences) {
-        self.taken -= block.span.size();
-        self.lists[usize::from(block.dedicated)].give(block.node, uses);
-    }
-
-    fn grow(&mut self, size: u64, limit: u64, pending: Pending<'_>) -> Result<(), NoRoom> {
-        let dedicated = self.is_dedicated(size);
+    fn grow_as(
+        &mut self,
+        size: u64,
+        dedicated: bool,
+        limit: u64,
+        pending: Pending<'_>,
+    ) -> Result<(), NoRoom> {
         let list = &mut self.lists[usize::from(dedicated)];
         if let Some(fit) = list.promote_fit(size).map(|id| list[id].size)
             && (!dedicated || self.serves(fit, size))
@@ -162,6 +159,29 @@ impl Backing for RegionPool {
             }
             other => other.map_err(NoRoom::Refused),
         }
+    }
+}
+
+impl Backing for RegionPool {
+    fn take(&mut self, size: u64) -> Option<(Block, Fences)> {
+        self.take_as(size, self.is_dedicated(size))
+    }
+
+    fn take_alone(&mut self, size: u64) -> Option<(Block, Fences)> {
+        self.take_as(size, true)
+    }
+
+    fn give(&mut self, block: Block, uses: Fences) {
+        self.taken -= block.span.size();
+        self.lists[usize::from(block.dedicated)].give(block.node, uses);
+    }
+
+    fn grow(&mut self, size: u64, limit: u64, pending: Pending<'_>) -> Result<(), NoRoom> {
+        self.grow_as(size, self.is_dedicated(size), limit, pending)
+    }
+
+    fn grow_alone(&mut self, size: u64, limit: u64, pending: Pending<'_>) -> Result<(), NoRoom> {
+        self.grow_as(size, true, limit, pending)
     }
 
     fn trim(&mut self, pending: Pending<'_>) -> Option<Fence> {

@@ -147,9 +147,11 @@ impl Streams {
         self.lanes[id.0].get().expect("a stream id comes from `add`")
     }
 
-    /// Lends the backend's stream, for work that the log does not know.
-    pub fn with_raw<T>(&self, id: StreamId, work: impl FnOnce(&mut dyn Stream) -> T) -> T {
-        work(&mut **self.lane(id).stream.lock())
+    /// Carries on with another of the backend's streams, behind all that is queued. Returns the old one.
+    pub fn replace(&self, id: StreamId, mut new: Box<dyn Stream>) -> Result<Box<dyn Stream>> {
+        let mut stream = self.lane(id).stream.lock();
+        new.wait(&stream.signal())?;
+        Ok(std::mem::replace(&mut *stream, new))
     }
 
     /// Whether a scheduler stands in for threads, so that no real time may be waited for.

@@ -37,7 +37,13 @@ impl Storage {
         self.write(offset, len, backup.input().skip(range.start)).await
     }
 
-    async fn copy_on_device(&self, offset: u64, source: &Self, start: u64, len: u64) -> Result<()> {
+    pub(super) async fn copy_on_device(
+        &self,
+        offset: u64,
+        source: &Self,
+        start: u64,
+        len: u64,
+    ) -> Result<()> {
         let stream = self.swap.link.streams.compute;
         let access = if len == self.size { Access::Overwrite } else { Access::Update };
         let mut pins = self.swap.acquire(&[(source, Access::Read), (self, access)], stream).await?;

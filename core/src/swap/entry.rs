@@ -132,6 +132,8 @@ pub(super) struct Entry {
     pub spared_until: Option<Instant>,
     /// A computation has yet to queue a write to it.
     pub promised: bool,
+    /// Its block is to be a whole region.
+    pub lives_alone: bool,
     /// Its `Storage` is dropped.
     pub abandoned: bool,
 
@@ -164,8 +166,8 @@ impl Entry {
             sent_away: false,
             spared_until: None,
             promised: false,
+            lives_alone: false,
             abandoned: false,
-
             served: 0,
             stays_raw: false,
             rank: Rank { touched: now, ..Rank::default() },
@@ -181,6 +183,10 @@ impl Entry {
 
     pub fn is_fixed(&self) -> bool {
         matches!(self.resident, Some(Resident { memory: Memory::Fixed(_), .. }))
+    }
+
+    pub fn shares_region(&self) -> bool {
+        matches!(&self.resident, Some(Resident { memory: Memory::Pooled(block), .. }) if !block.dedicated)
     }
 
     pub fn is_evictable(&self) -> bool {

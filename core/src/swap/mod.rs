@@ -40,16 +40,18 @@ use web_time::Instant;
 
 pub(crate) use batches::{Batched, Incoming};
 use budgets::HostLimit;
+pub(crate) use loans::Lent;
 pub use packing::Pack;
 pub(crate) use pins::{Access, Held, Pins};
 pub(crate) use promise::Promise;
 pub(crate) use storage::Storage;
 use table::{Deferred, Table};
 
-use crate::backend::{Capabilities, wake};
+use crate::backend::{Capabilities, is_in_user_code, wake};
 use crate::error::Result;
 use crate::memory::{DevicePool, SpillFile, Stats};
 use crate::order::{Tasks, Turns};
+use crate::portable::MaybeSend;
 use crate::trace::{Levels, Record};
 use crate::transfer::Link;
 
@@ -125,6 +127,21 @@ impl Swap {
 
     fn lock(self: &Arc<Self>) -> TableGuard<'_> {
         TableGuard(Some(self.table.lock()), self)
+    }
+
+    /// Runs the work of a destructor, as a task if the user's code may have been called under a lock.
+    pub fn outside_user_code(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Arc<Self>) + MaybeSend + 'static,
+    ) {
+        if !is_in_user_code() {
+            return work(self);
+        }
+        let swap = self.clone();
+        self.tasks.spawn(async move {
+            work(&swap);
+            Ok(())
+        });
     }
 
     /// Waits until `holds` does, asking again after each release.

@@ -291,9 +291,12 @@ impl Clone for Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        let mut table = self.swap.lock();
-        table.update(self.id, |entry| entry.leases -= 1);
-        table.follow_plan();
-        table.announce_release();
+        let id = self.id;
+        self.swap.outside_user_code(move |swap| {
+            let mut table = swap.lock();
+            table.update(id, |entry| entry.leases -= 1);
+            table.follow_plan();
+            table.announce_release();
+        });
     }
 }

@@ -10,7 +10,7 @@ use super::pins::{Access, Pinned, PinnedSet};
 use super::saving::Departure;
 use super::table::{EntryId, Table};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Allocation, Block};
+use crate::memory::{Allocation, Block, Wanted};
 use crate::order::{Fence, Fences, StreamId, Work};
 
 /// Sorted by id, with no id twice.
@@ -258,13 +258,15 @@ impl Table {
         if self.is_draining {
             return Err(Failure::Obstacle(Obstacle::Pins(self.epoch)));
         }
-        match self.pool.allocate(self.pool.rounded(self[id].size), stream, &self.streams) {
+        let wanted =
+            Wanted { size: self.pool.rounded(self[id].size), is_alone: self[id].lives_alone };
+        match self.pool.allocate(wanted, stream, &self.streams) {
             Allocation::Made(block, uses) => {
                 self.update(id, |entry| {
                     entry.resident =
                         Some(Resident { memory: Memory::Pooled(block), uses, written: None })
                 });
-                self.history.observe_placement(id, self.pool.rounded(self[id].size));
+                self.history.observe_placement(id, wanted.size);
                 Ok(())
             }
             Allocation::Full(refusal) => Err(Failure::Exhausted(refusal)),
@@ -277,7 +279,8 @@ impl Table {
         if self.is_draining || !(1..=self.pool.largest_block()).contains(&size) {
             return None;
         }
-        match self.pool.allocate(self.pool.rounded(size), stream, &self.streams) {
+        let wanted = Wanted { size: self.pool.rounded(size), is_alone: false };
+        match self.pool.allocate(wanted, stream, &self.streams) {
             Allocation::Made(block, uses) => Some((block, uses)),
             Allocation::Full(_) | Allocation::Later(_) => None,
         }

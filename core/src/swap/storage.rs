@@ -200,8 +200,11 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        let mut table = self.swap.lock();
-        table.update(self.key.id, |entry| (entry.abandoned, entry.keep) = (true, Keep::No));
-        table.announce_release();
+        let id = self.key.id;
+        self.swap.outside_user_code(move |swap| {
+            let mut table = swap.lock();
+            table.update(id, |entry| (entry.abandoned, entry.keep) = (true, Keep::No));
+            table.announce_release();
+        });
     }
 }

@@ -2,10 +2,10 @@
 
 use super::{Origin, Tensor, Value};
 use crate::backend::{COPY_ALIGNMENT, Region};
-use crate::device::Device;
+use crate::device::{ComputeStream, Device};
 use crate::error::{Error, ErrorKind, Result};
 use crate::shape::{DType, IntoShape, Layout};
-use crate::swap::Storage;
+use crate::swap::{Access, Storage};
 
 impl Device {
     /// Makes a tensor of the first bytes of `region`, and takes ownership of it.
@@ -43,5 +43,30 @@ impl Device {
         }
         let storage = Storage::fixed(self.swap(), &layout, span, None);
         Ok(Tensor::new(Value { storage, layout, origin: Origin::Foreign, device: self.clone() }))
+    }
+}
+
+impl ComputeStream {
+    /// As [`Device::adopt`], for memory that work on this stream may still be using. The tensor's
+    /// value is what that work leaves there, and the deleter waits for it even if this fails.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Device::adopt`], except that its earlier uses need only be queued on this stream.
+    pub unsafe fn adopt(
+        &self,
+        region: Region,
+        dtype: DType,
+        shape: impl IntoShape,
+    ) -> Result<Tensor> {
+        // SAFETY: nobody has the tensor before the stream's work counts as its write.
+        let adopted = unsafe { self.device().adopt(region.clone(), dtype, shape) };
+        match &adopted {
+            Ok(tensor) if tensor.size() > 0 => {
+                tensor.0.storage.count_as_access(Access::Update, self.id(), Vec::new())
+            }
+            _ => self.keep_until_done(region),
+        }
+        adopted
     }
 }

@@ -11,7 +11,8 @@ use crate::transfer::Input;
 /// A tensor with one owner, who may write it.
 ///
 /// A write is ordered behind all earlier uses, and completes once it is queued. One that is
-/// refused changes nothing. One that is dropped half way leaves its range unspecified.
+/// refused before its first byte changes nothing. One that is dropped or finds no room half way leaves
+/// its range unspecified, and one that the device fails there fails the tensor.
 pub struct TensorMut(pub(crate) Tensor);
 
 impl TensorMut {

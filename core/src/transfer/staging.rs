@@ -6,7 +6,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 use super::Stall;
-use crate::backend::{Allocator, Region, Span};
+use crate::backend::{Region, Span};
 use crate::error::Result;
 use crate::memory::{FreeList, NodeId, Pinning, rounded};
 use crate::order::{Fence, Fences, HotLock, Streams};
@@ -101,7 +101,7 @@ impl Staging {
                 Some(Ok(region)) => Ok((region, true)),
                 refused => {
                     self.pinning.fell_back(size, refused.and_then(Result::err));
-                    Pinning::ORDINARY.allocate(size).map(|region| (region, false))
+                    self.pinning.ordinary.allocate(size).map(|region| (region, false))
                 }
             }
         });

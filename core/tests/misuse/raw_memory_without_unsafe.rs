@@ -5,7 +5,11 @@ fn adopt(device: &Device, region: backend::Region) -> Result<Tensor> {
 }
 
 fn overwrite(loan: &Loan, span: &backend::Span) -> Result<()> {
-    loan.stream().with_raw(|raw| raw.zero(span))
+    loan.with_raw(|raw| raw.zero(span))
+}
+
+fn peek(region: &backend::Region) -> Option<&Vec<u8>> {
+    region.owner::<Vec<u8>>()
 }
 
 fn main() {}

@@ -1,0 +1,44 @@
+//! Work that other code queues on a backend's stream.
+
+use std::cell::RefCell;
+
+use super::{Operation, StreamId, Streams, Work};
+use crate::backend::{Stream, check_may_wait, run_user_code};
+use crate::error::Result;
+use crate::trace::Label;
+
+type Chore = Box<dyn FnOnce()>;
+
+thread_local! {
+    /// `Some` while this thread has a stream for raw work.
+    static AFTERWARDS: RefCell<Option<Vec<Chore>>> = const { RefCell::new(None) };
+}
+
+impl Streams {
+    /// Lends the backend's stream to `work`, and logs what that queues as one operation.
+    pub fn submit_raw<T>(
+        &self,
+        id: StreamId,
+        work: impl FnOnce(&mut dyn Stream) -> Result<T>,
+    ) -> Result<(T, Work)> {
+        check_may_wait()?;
+        let mut made = None;
+        AFTERWARDS.set(Some(Vec::new()));
+        let queued = self.submit(id, Operation::new(Label::copy("raw work", 0)), |stream| {
+            run_user_code("raw work", || work(stream)).map(|result| made = Some(result))
+        });
+        AFTERWARDS.take().into_iter().flatten().for_each(|chore| chore());
+        match made {
+            Some(made) => Ok((made, queued)),
+            None => Err(queued.check().expect_err("work that made nothing was refused")),
+        }
+    }
+}
+
+/// Does `chore`, which needs a stream: now, or once this thread has given back the one that it has.
+pub(crate) fn after_raw_work(chore: impl FnOnce() + 'static) {
+    if AFTERWARDS.with_borrow(Option::is_none) {
+        return chore();
+    }
+    AFTERWARDS.with_borrow_mut(|chores| chores.get_or_insert_default().push(Box::new(chore)));
+}

@@ -1,0 +1,57 @@
+use super::abi::{self, Description};
+use super::{ManagedTensor, device_of, unsupported};
+use crate::{Completion, ComputeStream, Loan, Tensor, TensorMut};
+
+/// Gives a tensor away, to be read and written. It stays on the device, within the budget, until the
+/// receiver runs its deleter.
+///
+/// On CUDA, `stream` is the receiver's: it waits for earlier work on the tensor, and the memory is
+/// reused only after all that is queued there when the deleter runs. On the CPU this completes when
+/// the host may use the bytes.
+///
+/// The tensor is dropped if this fails. It cannot fail for want of room after
+/// [`keep_resident`](TensorMut::keep_resident), and [`device_of`] says whether its device will do.
+pub fn export(tensor: TensorMut, stream: &ComputeStream) -> Completion<'static, ManagedTensor> {
+    describe(tensor.into_loan(stream))
+}
+
+/// As [`export`], marked as read-only, while the tensor stays usable.
+///
+/// # Safety
+///
+/// The receiver does not write it. PyTorch, for one, ignores the mark.
+pub unsafe fn export_shared(tensor: &Tensor, stream: &ComputeStream) -> Completion<'static, ManagedTensor> {
+    describe(tensor.lend(stream))
+}
+
+fn describe(loan: Completion<'static, Loan<'static>>) -> Completion<'static, ManagedTensor> {
+    Completion::new(async move {
+        let loan = loan.await?;
+        let ((device_type, device_id), dtype) = (device_of(loan.stream().device())?, loan.dtype());
+        let code = abi::code_of(dtype).ok_or_else(|| unsupported(format!("DLPack has no {dtype}")))?;
+        if device_type == abi::CPU {
+            loan.ready().await?;
+        }
+        let mut shape: Vec<_> = loan.shape().dims().iter().map(|&dim| dim as i64).collect();
+        let mut strides = row_major_strides(&shape);
+        let tensor = Description {
+            data: std::ptr::with_exposed_provenance_mut(loan.address().unwrap_or(0) as usize),
+            device_type,
+            device_id,
+            rank: shape.len() as i32,
+            code,
+            bits: dtype.bits() as u8,
+            lanes: 1,
+            shape: shape.as_mut_ptr(),
+            strides: strides.as_mut_ptr(),
+            byte_offset: 0,
+        };
+        let flags = if loan.is_writable() { 0 } else { abi::READ_ONLY };
+        Ok(ManagedTensor::new(tensor, flags, (loan, shape, strides)))
+    })
+}
+
+/// The shape is a valid one, so no product overflows.
+pub(super) fn row_major_strides(shape: &[i64]) -> Vec<i64> {
+    (1..=shape.len()).map(|next| shape[next..].iter().map(|&dim| dim.max(1)).product()).collect()
+}
