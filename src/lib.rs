@@ -26,18 +26,20 @@
 //! | `cuda` | NVIDIA GPUs, with a CUDA 12 or later driver. It does nothing on WebAssembly |
 //! | `wgpu` | Vulkan, Metal, DX12, GL and WebGPU |
 //! | `cpu` | the host |
-//! | `safetensors` | reading safetensors files |
-//! | `tensorproto` | TensorFlow's `TensorProto` |
+//! | `safetensors` | safetensors files, sharded sets and model folders |
+//! | `npy`, `npz` | NumPy's arrays and archives |
+//! | `tensorproto` | TensorFlow's `TensorProto`, as a file or a message |
 //! | `conformance` | each backend's kernels for the conformance suite |
 //!
 //! All but the last are on by default.
 
+#[cfg(feature = "_files")]
 mod formats;
 
 #[cfg(feature = "tensorproto")]
 pub use formats::tensor_proto;
-#[cfg(feature = "safetensors")]
-pub use formats::{Checkpoint, Entry};
+#[cfg(feature = "_files")]
+pub use formats::{Checkpoint, CheckpointWriter, Entry, Format, Progress, RangeReader, Skipped};
 #[cfg(feature = "cpu")]
 pub use tensorferry_backend_cpu as cpu;
 #[cfg(feature = "cuda")]

@@ -4,6 +4,7 @@ use clap::{Parser, Subcommand};
 use tensorferry::{Budget, ByteSize, Device, ErrorKind, Options, Pack, PlatformId, Selector};
 
 use crate::Failure;
+use crate::selection::Selection;
 
 /// Moves tensors through CUDA, wgpu or the CPU, under a memory budget.
 #[derive(Debug, Parser)]
@@ -50,8 +51,12 @@ pub struct Arguments {
 pub enum Command {
     /// Load a checkpoint, and on each pass checksum every tensor on the device against the file
     Stream {
-        /// A safetensors file [default: a generated one]
+        /// A tensor file, the .index.json of a sharded set, or a model's folder [default: a
+        /// generated checkpoint]
         file: Option<PathBuf>,
+
+        #[command(flatten)]
+        selection: Selection,
 
         /// How often to go through the tensors
         #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
@@ -59,9 +64,14 @@ pub enum Command {
     },
     /// List a file's tensors, each with its checksum, computed on the device
     Inspect {
-        /// A safetensors file
+        /// A tensor file, the .index.json of a sharded set, or a model's folder
         file: PathBuf,
+
+        #[command(flatten)]
+        selection: Selection,
     },
+    /// Rewrite tensors in another format, with no device
+    Convert(crate::commands::Conversion),
     /// List every device, and say why a platform has none
     Devices,
     /// Run the conformance suite on a device

@@ -6,6 +6,7 @@ mod commands;
 mod kernels;
 mod output;
 mod sample;
+mod selection;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -50,10 +51,13 @@ fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
     }
     match &arguments.command {
         Command::Bench(settings) => finish(bench::run(arguments, settings)?, arguments),
-        Command::Stream { file, passes } => {
-            finish(commands::stream(arguments, file.as_deref(), *passes)?, arguments)
+        Command::Stream { file, selection, passes } => {
+            finish(commands::stream(arguments, file.as_deref(), selection, *passes)?, arguments)
         }
-        Command::Inspect { file } => finish(commands::inspect(arguments, file)?, arguments),
+        Command::Inspect { file, selection } => {
+            finish(commands::inspect(arguments, file, selection)?, arguments)
+        }
+        Command::Convert(conversion) => finish(commands::convert(conversion)?, arguments),
         Command::Devices => finish(commands::devices()?, arguments),
         Command::Conform { no_pooling } => {
             finish(commands::conform(arguments, !no_pooling)?, arguments)

@@ -1,5 +1,6 @@
 //! Results go to standard output, and progress to standard error.
 
+use std::fmt::Display;
 use std::io::{self, Write};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -16,8 +17,14 @@ pub trait Report: Serialize {
 }
 
 pub fn print(report: &impl Report, json: bool) -> io::Result<()> {
-    let text = if json { serde_json::to_string_pretty(report)? } else { report.text() };
+    let text =
+        if json { printable_json(&serde_json::to_string_pretty(report)?) } else { report.text() };
     writeln!(io::stdout(), "{}", text.trim_end())
+}
+
+/// Says on standard error what a run leaves out. With that gone, the report still says it.
+pub fn warn(what: impl Display) {
+    drop(writeln!(io::stderr(), "warning: {}", printable(&what.to_string())));
 }
 
 /// Lines up columns.
@@ -37,9 +44,28 @@ pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Str
 
 /// Escapes control characters, so that a name in a file cannot drive the terminal.
 pub fn printable(text: &str) -> String {
-    text.chars()
-        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
-        .collect()
+    escape(text, drives_a_terminal, |c| c.escape_default().to_string())
+}
+
+/// serde_json escapes only the control characters below the space.
+fn printable_json(json: &str) -> String {
+    escape(json, |c| c > ' ' && drives_a_terminal(c), |c| format!("\\u{:04x}", u32::from(c)))
+}
+
+/// Control characters, and those that reorder the text around them.
+fn drives_a_terminal(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+fn escape(text: &str, needs_it: fn(char) -> bool, escaped: fn(char) -> String) -> String {
+    text.chars().fold(String::with_capacity(text.len()), |mut text, c| {
+        if needs_it(c) {
+            text += &escaped(c)
+        } else {
+            text.push(c)
+        }
+        text
+    })
 }
 
 /// A bar that counts bytes. It shows only on a terminal, and vanishes when it is dropped.
@@ -50,12 +76,4 @@ pub fn progress(label: String, bytes: u64) -> ProgressBar {
         .with_style(style)
         .with_message(label)
         .with_finish(ProgressFinish::AndClear)
-}
-
-/// The same, for work whose progress is not known.
-pub fn spinner(label: &'static str) -> ProgressBar {
-    let spinner =
-        ProgressBar::new_spinner().with_message(label).with_finish(ProgressFinish::AndClear);
-    spinner.enable_steady_tick(std::time::Duration::from_millis(100));
-    spinner
 }

@@ -1,112 +1,181 @@
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::file::StableFile;
-use crate::{Completion, DType, Device, Error, ErrorKind, Result, Shape, Source, Tensor};
+use super::blob::Blob;
+use super::progress::Meter;
+use super::remote::Remote;
+use super::{Entry, Format, Listing, Progress, RangeReader, Skipped};
+use super::{invalid, loading, malformed, opening, unsupported};
+use crate::{Completion, Device, MaybeSend, MaybeSync, Result, Tensor};
 
-/// One tensor of a [`Checkpoint`]. As a [`Source`], it reads that tensor's bytes from the file.
-#[derive(Clone)]
-pub struct Entry {
-    pub(super) name: String,
-    pub(super) dtype: DType,
-    pub(super) shape: Shape,
-    pub(super) file: Arc<StableFile>,
-    pub(super) offset: u64,
-    pub(super) size: u64,
-}
-
-impl Entry {
-    /// The tensor's name in the file.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// The type of the elements.
-    pub fn dtype(&self) -> DType {
-        self.dtype
-    }
-
-    /// The dimensions.
-    pub fn shape(&self) -> &Shape {
-        &self.shape
-    }
-
-    /// The size in bytes.
-    pub fn size(&self) -> u64 {
-        self.size
-    }
-
-    /// Copies this tensor, as [`Device::load`] does, and gives it its [name](Tensor::set_name).
-    pub fn load(&self, device: &Device) -> Completion<'static, Tensor> {
-        let (loading, name) =
-            (device.load(self.clone(), self.dtype, &self.shape), self.name.clone());
-        loading.map(move |tensor| {
-            tensor.set_name(&name);
-            tensor
-        })
-    }
-}
-
-impl Source for Entry {
-    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        let (name, len, size) = (&self.name, buffer.len() as u64, self.size);
-        if offset.checked_add(len).is_none_or(|end| end > size) {
-            let message = format!(
-                "{len} bytes at offset {offset} do not fit in {name:?}, which has {size} bytes"
-            );
-            return Err(Error::new(ErrorKind::OutOfBounds, message));
-        }
-        self.file.read_at(self.offset + offset, buffer)
-    }
-}
-
-impl fmt::Debug for Entry {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Entry({:?}, {}{})", self.name, self.dtype, self.shape)
-    }
-}
-
-/// An open safetensors file.
+/// An open tensor file, or set of files, in any [`Format`]. Cloning it is free.
 ///
-/// Loading copies, so tensors do not depend on the file afterwards. If the file is changed or cut
-/// while it is open, reading from it is an error.
-#[derive(Clone, Debug)]
-pub struct Checkpoint {
-    entries: Arc<[Entry]>,
-    by_name: Arc<HashMap<String, usize>>,
+/// Opening reads and checks the headers. An error names the file and the likely cause. Loading
+/// copies, so tensors do not depend on the file afterwards. If a file is changed or cut while it is
+/// open, reading from it is an error.
+///
+/// ```no_run
+/// # async fn run(device: &tensorferry::Device) -> tensorferry::Result<()> {
+/// let checkpoint = tensorferry::Checkpoint::open("models/gpt2")?;
+/// let all = checkpoint.load(device).await?;
+/// let some = checkpoint.select(["ln_f.weight", "ln_f.bias"])?.load(device).await?;
+/// let rows = checkpoint.entry("wte.weight")?.rows(0..1024)?.load(device).await?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Checkpoint(Arc<Open>);
+
+struct Open {
+    name: String,
+    listing: Listing,
+    by_name: HashMap<String, usize>,
 }
 
 impl Checkpoint {
-    /// Reads and checks the header. An error names the file and the likely cause.
+    /// Opens a file, whose content tells its format; the `.index.json` of a sharded set; or a
+    /// model's folder, which holds one such index or else one safetensors file.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let file = Arc::new(StableFile::open(path.as_ref())?);
-        let entries = super::safetensors::entries(&file)?;
-        let by_name = entries.iter().map(|entry| entry.name.clone()).zip(0..).collect();
-        Ok(Self { entries: entries.into(), by_name: Arc::new(by_name) })
+        let path = path.as_ref();
+        Self::new(path.to_string_lossy().into(), opening::list_path(path))
     }
 
-    /// The tensors, in the order of their bytes in the file.
+    /// Opens a file that is in memory. `name` stands for its path: in errors, and as the name of
+    /// an unnamed tensor.
+    pub fn from_bytes(
+        name: &str,
+        bytes: impl AsRef<[u8]> + MaybeSend + MaybeSync + 'static,
+    ) -> Result<Self> {
+        Self::new(name.into(), opening::list(&Blob::in_memory(name.into(), bytes), None))
+    }
+
+    /// Opens a file that is fetched in ranges, as a browser does. `name` is as in
+    /// [`from_bytes`](Self::from_bytes).
+    ///
+    /// Of safetensors this fetches the header, and each load only its own bytes. A file in another
+    /// format is fetched whole, now.
+    pub fn from_reader(name: &str, reader: impl RangeReader) -> Completion<'static, Self> {
+        let name = name.to_owned();
+        Completion::new(async move {
+            let listing = async { opening::list_remote(Remote::open(&name, reader).await?).await };
+            let listing = listing.await;
+            Self::new(name, listing)
+        })
+    }
+
+    /// Opens a sharded set that is fetched in ranges, from the bytes of its `.index.json`.
+    /// `reader_for` gets each shard's path, which is relative to the index and has no `..`.
+    #[cfg(feature = "safetensors")]
+    pub fn from_index<'a, R: RangeReader>(
+        name: &str,
+        index: &[u8],
+        reader_for: impl FnMut(&str) -> R + MaybeSend + 'a,
+    ) -> Completion<'a, Self> {
+        let (name, index) = (name.to_owned(), super::safetensors::Index::parse(index));
+        Completion::new(async move {
+            Self::new(name, async { index?.list_remote(reader_for).await }.await)
+        })
+    }
+
+    fn new(name: String, listing: Result<Listing>) -> Result<Self> {
+        let checked = listing.and_then(|listing| Ok((index_by_name(&listing)?, listing)));
+        let (by_name, listing) = checked.map_err(|error| error.context(&name))?;
+        Ok(Self(Arc::new(Open { name, listing, by_name })))
+    }
+
+    /// The format that its content has.
+    pub fn format(&self) -> Format {
+        self.0.listing.format
+    }
+
+    /// The tensors, in the order of their bytes. Shards come in the order of their names.
     pub fn entries(&self) -> &[Entry] {
-        &self.entries
+        &self.0.listing.entries
     }
 
-    /// The tensor with this name.
-    pub fn get(&self, name: &str) -> Option<&Entry> {
-        self.by_name.get(name).map(|&index| &self.entries[index])
+    /// The tensor with this name. The error says so if it is among the [skipped](Self::skipped).
+    pub fn entry(&self, name: &str) -> Result<&Entry> {
+        self.0.by_name.get(name).map(|&index| &self.entries()[index]).ok_or_else(|| {
+            match self.skipped().iter().find(|skipped| skipped.name() == name) {
+                Some(skipped) => unsupported(skipped),
+                None => invalid(format_args!("there is no tensor {name:?}")),
+            }
+            .context(&self.0.name)
+        })
+    }
+
+    /// What the file holds besides numeric arrays. A file that holds nothing else does not open.
+    pub fn skipped(&self) -> &[Skipped] {
+        &self.0.listing.skipped
+    }
+
+    /// The text that a safetensors file keeps under `__metadata__`.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.0.listing.metadata
+    }
+
+    /// The bytes of all tensors, once they are loaded.
+    pub fn size(&self) -> u64 {
+        self.entries().iter().map(Entry::size).sum()
+    }
+
+    /// A checkpoint of these tensors alone, each once, in this order.
+    pub fn select(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        let mut seen = HashSet::new();
+        let names = names.into_iter().filter(|name| seen.insert(name.as_ref().to_owned()));
+        let entries = names.map(|name| self.entry(name.as_ref()).cloned());
+        self.with_entries(entries.collect::<Result<Vec<_>>>()?)
+    }
+
+    /// A checkpoint with the same metadata and other entries, such as some [rows](Entry::rows) of
+    /// each. They load together, which is faster than one by one.
+    pub fn with_entries(&self, entries: impl IntoIterator<Item = Entry>) -> Result<Self> {
+        let (entries, metadata) = (entries.into_iter().collect(), self.metadata().clone());
+        let listing = Listing { entries, metadata, ..Listing::new(self.format()) };
+        Self::new(self.0.name.clone(), Ok(listing))
     }
 
     /// Loads every tensor. They may exceed the budget: what finds no room waits on the host.
     pub fn load(&self, device: &Device) -> Completion<'static, BTreeMap<String, Tensor>> {
-        let entries = self.entries.clone();
-        let sources = self.entries.iter().map(|entry| (entry.clone(), entry.dtype, &entry.shape));
-        device.load_many(sources).map(move |tensors| {
-            let named = |(entry, tensor): (&Entry, Tensor)| {
-                tensor.set_name(&entry.name);
-                (entry.name.clone(), tensor)
-            };
-            entries.iter().zip(tensors).map(named).collect()
+        self.load_with_progress(device, |_| {})
+    }
+
+    /// As [`load`](Self::load). `callback` is called at the start and after each step, by the thread
+    /// that polls, while the load holds nothing of the device.
+    pub fn load_with_progress<'a>(
+        &self,
+        device: &Device,
+        callback: impl FnMut(Progress) + MaybeSend + 'a,
+    ) -> Completion<'a, BTreeMap<String, Tensor>> {
+        let (checkpoint, device) = (self.clone(), device.clone());
+        Completion::new(async move {
+            let (entries, mut meter) =
+                (checkpoint.entries(), Meter::new(checkpoint.size(), callback));
+            let tensors = loading::load(&device, entries, &mut meter).await?;
+            Ok(entries.iter().map(|entry| entry.name.clone()).zip(tensors).collect())
         })
+    }
+}
+
+fn index_by_name(listing: &Listing) -> Result<HashMap<String, usize>> {
+    if let ([], [first, ..]) = (&listing.entries[..], &listing.skipped[..]) {
+        return Err(unsupported(format_args!("the file holds no numeric array: {first}")));
+    }
+    let mut by_name = HashMap::with_capacity(listing.entries.len());
+    for (index, Entry { name, .. }) in listing.entries.iter().enumerate() {
+        if by_name.insert(name.clone(), index).is_some() {
+            return Err(malformed(format_args!(
+                "the name {name:?} is ambiguous: two tensors have it"
+            )));
+        }
+    }
+    Ok(by_name)
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Checkpoint({:?}, {} tensors)", self.0.name, self.entries().len())
     }
 }

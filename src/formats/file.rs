@@ -4,11 +4,12 @@
 
 use std::fs::{File, Metadata};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use super::io_failed;
 use crate::backend::HAS_THREADS;
-use crate::{Error, ErrorKind, Result, read_exact_at};
+use crate::{Result, Source, read_exact_at};
 
 /// Kernels stamp files by a coarse clock, so a write within one tick of the last leaves no trace.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
@@ -26,35 +27,31 @@ impl From<Metadata> for Stamp {
 }
 
 pub(super) struct StableFile {
-    path: PathBuf,
     file: File,
     stamp: Stamp,
 }
 
 impl StableFile {
-    pub fn open(path: &Path) -> Result<Self> {
-        let failed = |error: io::Error| error_in(path, ErrorKind::Io, error);
+    pub fn open(path: &Path) -> io::Result<Self> {
         // Checked first, because opening a pipe would block.
-        let metadata = path.metadata().map_err(failed)?;
-        if !metadata.is_file() {
-            let what = if metadata.is_dir() { "a folder" } else { "a pipe or a device" };
-            return Err(error_in(path, ErrorKind::Io, format!("it is {what}, not a file")));
-        }
-        let file = File::open(path).map_err(failed)?;
-        let stamp = Stamp::from(file.metadata().map_err(failed)?);
+        check_is_file(&path.metadata()?)?;
+        let file = File::open(path)?;
+        let stamp = Stamp::from(file.metadata()?);
         if let Some(age) =
             stamp.modified.filter(|_| HAS_THREADS).and_then(|time| time.elapsed().ok())
         {
             std::thread::sleep(CLOCK_TICK.saturating_sub(age));
         }
-        Ok(Self { path: path.to_owned(), file, stamp })
+        Ok(Self { file, stamp })
     }
 
     pub fn len(&self) -> u64 {
         self.stamp.len
     }
+}
 
-    pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+impl Source for StableFile {
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let read = read_exact_at(&self.file, offset, buffer);
         // A write changes the stamp before the bytes, so checking afterwards misses none.
         let outcome = match self.file.metadata().map(Stamp::from) {
@@ -63,14 +60,14 @@ impl StableFile {
             }
             stamp => stamp.and(read),
         };
-        outcome.map_err(|error| error_in(&self.path, ErrorKind::Io, error))
-    }
-
-    pub fn malformed(&self, cause: impl std::fmt::Display) -> Error {
-        error_in(&self.path, ErrorKind::Format, cause)
+        outcome.map_err(io_failed)
     }
 }
 
-fn error_in(path: &Path, kind: ErrorKind, cause: impl std::fmt::Display) -> Error {
-    Error::new(kind, format!("{}: {cause}", path.display()))
+pub(super) fn check_is_file(metadata: &Metadata) -> io::Result<()> {
+    if metadata.is_file() {
+        return Ok(());
+    }
+    let what = if metadata.is_dir() { "a folder" } else { "a pipe or a device" };
+    Err(io::Error::other(format!("it is {what}, not a file")))
 }

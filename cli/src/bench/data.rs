@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tensorferry::{Checkpoint, DType, Error, ErrorKind, Result, Source, bf16};
+use tensorferry::{Checkpoint, DType, Error, ErrorKind, Result, bf16};
 
 pub fn random_bits(size: u64) -> Vec<u8> {
     let mut bytes = vec![0; size as usize];
@@ -44,7 +44,7 @@ pub fn weights_from(path: &Path, size: u64) -> Result<Vec<u8>> {
             || Error::new(ErrorKind::Format, format!("{} has no BF16 tensor", path.display()));
         let entry = entries.next().ok_or_else(none)?;
         let len = entry.size().min(size - filled);
-        entry.read_at(0, &mut bytes[filled as usize..][..len as usize])?;
+        entry.read_bytes(0, &mut bytes[filled as usize..][..len as usize]).wait()?;
         filled += len;
     }
     Ok(bytes)

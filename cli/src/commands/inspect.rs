@@ -1,18 +1,18 @@
 use std::path::Path;
 
 use serde::Serialize;
-use tensorferry::{Checkpoint, Device, Entry};
+use tensorferry::{Checkpoint, Device};
 
 use crate::Failure;
 use crate::arguments::{Arguments, open};
 use crate::output::{Report, progress, table};
+use crate::selection::{Left, Selection, skipped};
 
 #[derive(Serialize)]
 pub struct Inspection {
     device: String,
     tensors: Vec<Listed>,
-    /// Every member of a safetensors file is a tensor, so none is skipped.
-    skipped: [(); 0],
+    skipped: Vec<Left>,
 }
 
 #[derive(Serialize)]
@@ -23,15 +23,19 @@ struct Listed {
     crc32c: String,
 }
 
-pub fn inspect(arguments: &Arguments, file: &Path) -> Result<Inspection, Failure> {
+pub fn inspect(
+    arguments: &Arguments,
+    file: &Path,
+    selection: &Selection,
+) -> Result<Inspection, Failure> {
     let options = arguments.options()?;
-    let checkpoint = Checkpoint::open(file)?;
+    let checkpoint = selection.of(Checkpoint::open(file)?)?;
     let device = open(options)?;
     arguments.traced(&device, || list(&device, &checkpoint))
 }
 
 fn list(device: &Device, checkpoint: &Checkpoint) -> Result<Inspection, Failure> {
-    let bar = progress("inspecting".into(), checkpoint.entries().iter().map(Entry::size).sum());
+    let bar = progress("inspecting".into(), checkpoint.size());
     let mut tensors = Vec::new();
     for entry in checkpoint.entries() {
         let checksum = entry.load(device).wait()?.checksum().wait()?;
@@ -43,7 +47,7 @@ fn list(device: &Device, checkpoint: &Checkpoint) -> Result<Inspection, Failure>
         });
         bar.inc(entry.size());
     }
-    Ok(Inspection { device: device.id().to_string(), tensors, skipped: [] })
+    Ok(Inspection { device: device.id().to_string(), tensors, skipped: skipped(checkpoint) })
 }
 
 impl Report for Inspection {
@@ -52,6 +56,11 @@ impl Report for Inspection {
             [t.name.clone(), t.dtype.into(), format!("{:?}", t.shape), t.crc32c.clone()]
         };
         let heading = ["name", "dtype", "shape", "crc32c"].map(String::from);
-        table([heading].into_iter().chain(self.tensors.iter().map(row)))
+        let tensors = table([heading].into_iter().chain(self.tensors.iter().map(row)));
+        let left = self
+            .skipped
+            .iter()
+            .map(|left| ["skipped".into(), left.name.clone(), left.reason.clone()]);
+        format!("{tensors}\n{}", table(left))
     }
 }

@@ -3,12 +3,11 @@ use std::path::Path;
 use std::time::Instant;
 
 use serde::Serialize;
-use tensorferry::{
-    ByteSize, Checkpoint, Device, Entry, MIB, Result, Source, crc32c, crc32c_combine,
-};
+use tensorferry::{ByteSize, Checkpoint, Device, Entry, Error, Result};
 
 use crate::arguments::{Arguments, open};
-use crate::output::{Report, progress, spinner, table};
+use crate::output::{Report, progress, table};
+use crate::selection::{Left, Selection, skipped, warn_of_skipped};
 use crate::{Failure, sample};
 
 #[derive(Serialize)]
@@ -25,6 +24,7 @@ pub struct Streamed {
     spilled_bytes: u64,
     verified: bool,
     mismatched: BTreeSet<String>,
+    skipped: Vec<Left>,
     load: Phase,
     passes: Vec<Phase>,
 }
@@ -41,23 +41,27 @@ struct Phase {
 pub fn stream(
     arguments: &Arguments,
     file: Option<&Path>,
+    selection: &Selection,
     passes: u32,
 ) -> Result<Streamed, Failure> {
     let options = arguments.options()?;
-    let checkpoint = match file {
+    let checkpoint = selection.of(match file {
         Some(file) => Checkpoint::open(file)?,
         None => sample::checkpoint()?,
-    };
+    })?;
+    warn_of_skipped(&checkpoint);
     let device = open(options)?;
     arguments.traced(&device, || verify(&device, &checkpoint, passes))
 }
 
 fn verify(device: &Device, checkpoint: &Checkpoint, passes: u32) -> Result<Streamed, Failure> {
     let entries = checkpoint.entries();
-    let expected = each("reading".into(), entries, |_, entry| checksum_of_file(entry))?;
+    // From the file by itself, so that no fault of the transfer path can cancel out.
+    let expected = each("reading".into(), entries, |_, entry| entry.checksum().wait())?;
     let (tensors, load) = timed(device, || {
-        let _bar = spinner("loading");
-        let mut by_name = checkpoint.load(device).wait()?;
+        let bar = progress("loading".into(), checkpoint.size());
+        let loading = checkpoint.load_with_progress(device, |now| bar.set_position(now.done));
+        let mut by_name = loading.wait()?;
         let tensors: Vec<_> =
             entries.iter().filter_map(|entry| by_name.remove(entry.name())).collect();
         tensors.iter().try_for_each(|tensor| tensor.ready().wait())?;
@@ -66,8 +70,11 @@ fn verify(device: &Device, checkpoint: &Checkpoint, passes: u32) -> Result<Strea
 
     let (mut mismatched, mut phases) = (BTreeSet::new(), Vec::new());
     for pass in 1..=passes {
-        let checksum_all =
-            || each(format!("pass {pass}"), entries, |index, _| tensors[index].checksum().wait());
+        let checksum = |index: usize, entry: &Entry| {
+            let in_tensor = |error: Error| error.context(format_args!("tensor {:?}", entry.name()));
+            tensors[index].checksum().wait().map_err(in_tensor)
+        };
+        let checksum_all = || each(format!("pass {pass}"), entries, checksum);
         let (actual, phase) = timed(device, checksum_all)?;
         let wrong = (0..entries.len()).filter(|&index| actual[index] != expected[index]);
         mismatched.extend(wrong.map(|index| entries[index].name().to_owned()));
@@ -79,7 +86,7 @@ fn verify(device: &Device, checkpoint: &Checkpoint, passes: u32) -> Result<Strea
         device_name: device.info().name().to_owned(),
         passed_over: device.passed_over().iter().map(ToString::to_string).collect(),
         tensors: entries.len(),
-        bytes: entries.iter().map(Entry::size).sum(),
+        bytes: checkpoint.size(),
         budget_bytes: stats.budget,
         peak_device_bytes: stats.peak_reserved,
         host_budget_bytes: stats.host_budget,
@@ -87,6 +94,7 @@ fn verify(device: &Device, checkpoint: &Checkpoint, passes: u32) -> Result<Strea
         spilled_bytes: stats.spilled,
         verified: mismatched.is_empty(),
         mismatched,
+        skipped: skipped(checkpoint),
         load,
         passes: phases,
     })
@@ -100,8 +108,7 @@ fn each<T>(
 ) -> Result<Vec<T>> {
     let bar = progress(label, entries.iter().map(Entry::size).sum());
     let step = |(index, entry): (usize, &Entry)| {
-        let made = work(index, entry)
-            .map_err(|error| error.context(format_args!("tensor {:?}", entry.name())));
+        let made = work(index, entry);
         bar.inc(entry.size());
         made
     };
@@ -123,16 +130,6 @@ fn timed<T>(device: &Device, work: impl FnOnce() -> Result<T>) -> Result<(T, Pha
             bytes_from_disk: after.bytes_from_disk - before.bytes_from_disk,
         },
     ))
-}
-
-/// Reads the file by itself, so that no fault of the transfer path can cancel out.
-fn checksum_of_file(entry: &Entry) -> Result<u32> {
-    let mut buffer = vec![0; entry.size().min(MIB) as usize];
-    (0..entry.size()).step_by(MIB as usize).try_fold(0, |crc, offset| {
-        let piece = &mut buffer[..(entry.size() - offset).min(MIB) as usize];
-        entry.read_at(offset, piece)?;
-        Ok(crc32c_combine(crc, crc32c(piece), piece.len() as u64))
-    })
 }
 
 impl Report for Streamed {

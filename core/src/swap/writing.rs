@@ -74,17 +74,29 @@ impl Storage {
         if size == 0 || swap.lock().place_loaded(id) {
             return storage.write(0, size, input).await.map(|()| storage);
         }
+        storage.store_off_device(input).await.map(|()| storage)
+    }
+
+    /// Storage of zeros, in the tier that `load` would choose.
+    pub async fn reserve(swap: &Arc<Swap>, layout: &Layout) -> Result<Self> {
+        let storage = Self::blank(swap, layout);
+        if storage.size > 0 && !swap.lock().place_loaded(storage.key.id) {
+            storage.store_off_device(Backup::Zeros.input()).await?;
+        }
+        Ok(storage)
+    }
+
+    async fn store_off_device(&self, input: Input<'_>) -> Result<()> {
+        let (swap, id, size) = (&self.swap, self.key.id, self.size);
         let host = match (swap.try_allocate_host(size), &swap.spill) {
             (Ok(Some(host)), _) => host,
-            (_, Some(file)) => {
-                return storage.rewrite_on_disk(file, 0..size, input).await.map(|()| storage);
-            }
+            (_, Some(file)) => return self.rewrite_on_disk(file, 0..size, input).await,
             (_, None) => swap.allocate_host(size).await??,
         };
         // SAFETY: the block is new, and not shared yet.
         swap.link.copy_all_on_host(input, Target::new(unsafe { host.bytes_mut() }), 0).await?;
         swap.lock().store(id, Backup::Raw(host));
-        Ok(storage)
+        Ok(())
     }
 
     /// Writes `len` bytes of `input` at `offset`. It returns when the last of them is queued.

@@ -1,0 +1,75 @@
+use std::path::PathBuf;
+
+use serde::Serialize;
+use tensorferry::{ByteSize, Checkpoint, CheckpointWriter, Format};
+
+use crate::Failure;
+use crate::output::{Report, progress, table, warn};
+use crate::selection::{Left, Selection, skipped, warn_of_skipped};
+
+#[derive(Debug, clap::Args)]
+pub struct Conversion {
+    /// A tensor file, the .index.json of a sharded set, or a model's folder
+    #[arg(value_name = "IN")]
+    input: PathBuf,
+
+    /// The file to write or replace: .safetensors, .npz, .npy or .pb
+    #[arg(value_name = "OUT")]
+    output: PathBuf,
+
+    #[command(flatten)]
+    selection: Selection,
+
+    /// Deflate the members of an .npz file
+    #[arg(long)]
+    compress: bool,
+}
+
+#[derive(Serialize)]
+pub struct Converted {
+    tensors: usize,
+    bytes: u64,
+    skipped: Vec<Left>,
+    dropped_metadata: Vec<String>,
+}
+
+pub fn convert(conversion: &Conversion) -> Result<Converted, Failure> {
+    let Conversion { input, output, selection, compress } = conversion;
+    let format = Format::from_extension(output).map_err(Failure::Usage)?;
+    if *compress && format != Format::Npz {
+        return Err(Failure::usage("--compress works with .npz files"));
+    }
+    let checkpoint = selection.of(Checkpoint::open(input)?)?;
+    let (kept, dropped): (Vec<_>, _) =
+        checkpoint.metadata().iter().partition(|_| format.holds_metadata());
+
+    let bar = progress("converting".into(), checkpoint.size());
+    let writer = CheckpointWriter::new().entries(checkpoint.entries()).metadata(kept);
+    writer
+        .compress(*compress)
+        .on_progress(move |now| bar.set_position(now.done))
+        .save(output)
+        .wait()?;
+
+    warn_of_skipped(&checkpoint);
+    let dropped_metadata: Vec<_> = dropped.into_iter().map(|(key, _)| key.clone()).collect();
+    if !dropped_metadata.is_empty() {
+        warn(format_args!(
+            "the {format} format holds no metadata, so it lacks {dropped_metadata:?}"
+        ));
+    }
+    Ok(Converted {
+        tensors: checkpoint.entries().len(),
+        bytes: checkpoint.size(),
+        skipped: skipped(&checkpoint),
+        dropped_metadata,
+    })
+}
+
+impl Report for Converted {
+    fn text(&self) -> String {
+        let written = ["tensors".into(), format!("{} ({})", self.tensors, ByteSize(self.bytes))];
+        let skipped = self.skipped.iter().map(|left| ["skipped".into(), left.name.clone()]);
+        table([written].into_iter().chain(skipped))
+    }
+}

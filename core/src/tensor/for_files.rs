@@ -1,0 +1,38 @@
+//! What the file formats of the `tensorferry` crate need beyond the public interface.
+
+use std::ops::{Range, RangeBounds};
+
+use super::{Tensor, TensorMut, Value};
+use crate::device::Device;
+use crate::error::Result;
+use crate::order::Completion;
+use crate::shape::{DType, IntoShape, Layout, Shape};
+use crate::swap::Storage;
+
+impl Device {
+    /// A tensor to write in pieces, placed as [`load`](Self::load) places one: it evicts nothing.
+    #[doc(hidden)]
+    pub fn reserve(&self, dtype: DType, shape: impl IntoShape) -> Completion<'static, TensorMut> {
+        let (device, layout) = (self.clone(), Layout::new(dtype, shape));
+        self.lazily(async move {
+            let layout = layout?;
+            let storage = Storage::reserve(device.swap(), &layout).await?;
+            Ok(TensorMut(Tensor::new(Value::pooled(storage, layout, device))))
+        })
+    }
+}
+
+impl Shape {
+    /// The bytes of a tensor with this shape.
+    #[doc(hidden)]
+    pub fn size_as(&self, dtype: DType) -> u64 {
+        Layout { dtype, shape: self.clone() }.size()
+    }
+
+    /// The shape that [`Tensor::rows`] gives, and where those bytes lie.
+    #[doc(hidden)]
+    pub fn rows_as(&self, dtype: DType, rows: impl RangeBounds<u64>) -> Result<(Self, Range<u64>)> {
+        let (layout, bytes) = Layout { dtype, shape: self.clone() }.rows(rows)?;
+        Ok((layout.shape, bytes))
+    }
+}

@@ -1,0 +1,75 @@
+//! How a tensor's little-endian, row-major bytes are had.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures_lite::future::yield_now;
+
+use super::room;
+use crate::backend::BoxFuture;
+use crate::{MIB, MaybeSend, MaybeSync, Result, Source};
+
+/// What passes through a buffer at once. It is whole elements of every dtype that is decoded.
+pub(super) const PIECE: u64 = 16 * MIB;
+
+#[derive(Clone)]
+pub(super) enum Content {
+    /// Any thread reads any range, so it goes straight into staging.
+    Direct(Arc<dyn Source>),
+    /// It is fetched, inflated or rearranged, so it goes through a buffer.
+    Buffered(Arc<dyn Buffered>),
+}
+
+pub(super) trait Buffered: MaybeSend + MaybeSync {
+    /// A cursor that is asked for nothing past `end`.
+    fn cursor(self: Arc<Self>, end: u64) -> Box<dyn Cursor>;
+}
+
+pub(super) trait Cursor: MaybeSend {
+    /// Fills `buffer`, with whole elements. Going backwards may be slow.
+    fn read<'a>(&'a mut self, offset: u64, buffer: &'a mut [u8]) -> BoxFuture<'a, Result<()>>;
+
+    /// Checks what was read, where the file has a checksum. Until then no byte may be trusted.
+    fn verify(&mut self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async { Ok(()) })
+    }
+}
+
+impl Content {
+    pub fn cursor(&self, end: u64) -> Box<dyn Cursor> {
+        match self {
+            Self::Direct(source) => Box::new(source.clone()),
+            Self::Buffered(content) => content.clone().cursor(end),
+        }
+    }
+
+    pub fn pieces(&self, range: Range<u64>) -> Pieces {
+        Pieces { cursor: self.cursor(range.end), left: range }
+    }
+}
+
+impl Cursor for Arc<dyn Source> {
+    fn read<'a>(&'a mut self, offset: u64, buffer: &'a mut [u8]) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move { self.read_at(offset, buffer) })
+    }
+}
+
+/// A range of content, from its start to its end.
+pub(super) struct Pieces {
+    cursor: Box<dyn Cursor>,
+    left: Range<u64>,
+}
+
+impl Pieces {
+    /// The next piece, or `None` once all of them are verified.
+    pub async fn next<'a>(&mut self, buffer: &'a mut Vec<u8>) -> Result<Option<&'a [u8]>> {
+        if self.left.is_empty() {
+            return self.cursor.verify().await.map(|()| None);
+        }
+        let piece = room(buffer, (self.left.end - self.left.start).min(PIECE))?;
+        self.cursor.read(self.left.start, piece).await?;
+        self.left.start += piece.len() as u64;
+        yield_now().await;
+        Ok(Some(piece))
+    }
+}

@@ -1,0 +1,137 @@
+//! One file in a ZIP archive, stored or deflated, checked against its CRC-32.
+
+use std::io::{self, BufReader, Read};
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use flate2::Crc;
+use flate2::bufread::DeflateDecoder;
+use futures_lite::future::yield_now;
+use rawzip::{RangeReader, ReaderAt};
+
+use crate::backend::BoxFuture;
+use crate::formats::blob::Blob;
+use crate::formats::content::{Buffered, Cursor};
+use crate::formats::{malformed, room};
+use crate::{Error, KIB, MIB, Result, Source};
+
+/// What is inflated in one poll.
+const STEP: u64 = MIB;
+const READ_AHEAD: u64 = 64 * KIB;
+
+pub(super) struct Member {
+    pub archive: Blob,
+    /// Where it lies in the archive.
+    pub range: Range<u64>,
+    pub is_deflated: bool,
+    /// Once it is inflated.
+    pub size: u64,
+    pub crc: u32,
+    /// The archive cannot change, so one check holds for every later read.
+    pub is_verified: AtomicBool,
+}
+
+impl Buffered for Member {
+    fn cursor(self: Arc<Self>, _end: u64) -> Box<dyn Cursor> {
+        Box::new(Reading::new(self))
+    }
+}
+
+/// Goes through a member from its start.
+pub(super) struct Reading {
+    member: Arc<Member>,
+    inflater: Option<DeflateDecoder<BufReader<RangeReader<Blob>>>>,
+    position: u64,
+    crc: Crc,
+    skipped: Vec<u8>,
+}
+
+impl Reading {
+    pub fn new(member: Arc<Member>) -> Self {
+        let inflater = member.is_deflated.then(|| {
+            let deflated = RangeReader::new(member.archive.clone(), member.range.clone());
+            let capacity = deflated.remaining().min(READ_AHEAD) as usize;
+            DeflateDecoder::new(BufReader::with_capacity(capacity, deflated))
+        });
+        Self { member, inflater, position: 0, crc: Crc::new(), skipped: Vec::new() }
+    }
+
+    /// Fills `buffer` with the next bytes, which are within the member's size.
+    pub fn take(&mut self, buffer: &mut [u8]) -> Result<()> {
+        match &mut self.inflater {
+            Some(inflater) => inflater.read_exact(buffer).map_err(unreadable)?,
+            None => self.read_stored(self.position, buffer)?,
+        }
+        self.crc.update(buffer);
+        self.position += buffer.len() as u64;
+        Ok(())
+    }
+
+    fn read_stored(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        Source::read_at(&self.member.archive, self.member.range.start + offset, buffer)
+    }
+
+    async fn skip_to(&mut self, offset: u64) -> Result<()> {
+        let mut skipped = std::mem::take(&mut self.skipped);
+        while self.position < offset {
+            self.take(room(&mut skipped, STEP.min(offset - self.position))?)?;
+            yield_now().await;
+        }
+        self.skipped = skipped;
+        Ok(())
+    }
+}
+
+impl Cursor for Reading {
+    fn read<'a>(&'a mut self, offset: u64, buffer: &'a mut [u8]) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
+            if offset < self.position {
+                self.verify().await?;
+                *self = Self::new(self.member.clone());
+            }
+            if self.inflater.is_none() && self.member.is_verified.load(Ordering::Relaxed) {
+                return self.read_stored(offset, buffer);
+            }
+            self.skip_to(offset).await?;
+            for step in buffer.chunks_mut(STEP as usize) {
+                self.take(step)?;
+                yield_now().await;
+            }
+            Ok(())
+        })
+    }
+
+    fn verify(&mut self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            if self.member.is_verified.load(Ordering::Relaxed) {
+                return Ok(());
+            }
+            self.skip_to(self.member.size).await?;
+            let (actual, expected) = (self.crc.sum(), self.member.crc);
+            if actual != expected {
+                return Err(malformed(format_args!(
+                    "the archive is damaged: the CRC-32 is {actual:08x}, and should be {expected:08x}"
+                )));
+            }
+            self.member.is_verified.store(true, Ordering::Relaxed);
+            Ok(())
+        })
+    }
+}
+
+impl ReaderAt for Blob {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        let len = self.len.saturating_sub(offset).min(buffer.len() as u64) as usize;
+        Source::read_at(self, offset.min(self.len), &mut buffer[..len])
+            .map_err(io::Error::other)?;
+        Ok(len)
+    }
+}
+
+/// An error of the file itself comes back as it was.
+pub(super) fn unreadable(error: io::Error) -> Error {
+    error
+        .downcast()
+        .unwrap_or_else(|error| malformed(format_args!("the archive is damaged: {error}")))
+}
