@@ -1,33 +1,11 @@
 //! The program as a user runs it.
 
-use std::process::{Command, Output};
+mod support;
 
 use serde_json::{Value, json};
+use support::{assert_fails, report, run};
 
 const MIB: u64 = 1 << 20;
-
-fn run(arguments: &[&str], variables: &[(&str, &str)]) -> Output {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_tensorferry"));
-    command.env_remove("TENSORFERRY_DEVICE").env_remove("TENSORFERRY_BUDGET");
-    command.args(arguments).envs(variables.iter().copied()).output().unwrap()
-}
-
-fn report(arguments: &[&str], variables: &[(&str, &str)]) -> Value {
-    let output = run(&[arguments, &["--json"]].concat(), variables);
-    assert!(output.status.success(), "{output:?}");
-    serde_json::from_slice(&output.stdout).unwrap()
-}
-
-#[track_caller]
-fn assert_fails(arguments: &[&str], variables: &[(&str, &str)], status: i32, words: &[&str]) {
-    let output = run(arguments, variables);
-    let message = String::from_utf8_lossy(&output.stderr);
-    assert_eq!((output.status.code(), output.stdout.len()), (Some(status), 0), "{message}");
-    assert!(
-        words.iter().all(|word| message.contains(word)) && !message.contains("panicked"),
-        "{message}"
-    );
-}
 
 fn checkpoint(name: &str) -> Vec<u8> {
     let header =
@@ -116,7 +94,7 @@ fn a_bad_file_is_named_and_ends_with_status_1() {
     for command in ["stream", "inspect"] {
         assert_fails(&[command, "absent.safetensors"], &[], 1, &["absent.safetensors"]);
         for (bytes, cause) in
-            [(&whole[..whole.len() - 1], "cut off"), (b"plain text, no more", "not a safetensors")]
+            [(&whole[..whole.len() - 1], "cut off"), (b"plain text, no more", "not a tensor file")]
         {
             let (_file, path) = file(bytes);
             assert_fails(&[command, &path], &[], 1, &[&path, cause]);

@@ -65,9 +65,10 @@ fn list_unmarked(blob: &Blob, head: &[u8]) -> Result<Listing> {
     #[cfg(not(feature = "tensorproto"))]
     let listing = Err(Format::TensorProto.not_enabled());
     let starts_with_dtype_and_shape = matches!(head, [0x08, _, 0x12, ..]);
+    let could_be_one = !sniff::is_text(head) && !head.starts_with(&[0]);
     listing.map_err(|error| match error.kind() {
         ErrorKind::Io => error,
-        _ if starts_with_dtype_and_shape || (is_named_so && !sniff::is_text(head)) => error,
+        _ if starts_with_dtype_and_shape || (is_named_so && could_be_one) => error,
         _ => sniff::explain_unmarked(head),
     })
 }

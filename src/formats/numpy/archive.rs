@@ -11,7 +11,7 @@ use crate::formats::blob::Blob;
 use crate::formats::content::Content;
 use crate::formats::sniff::NPY_MAGIC;
 use crate::formats::{CUT_OFF, Format, Listing, malformed, unsupported};
-use crate::{ByteSize, Error, GIB, Result};
+use crate::{ByteSize, Error, ErrorKind, GIB, Result};
 
 pub(super) const SUFFIX: &str = ".npy";
 pub(super) const MAX_INFLATED: u64 = 64 * GIB;
@@ -26,13 +26,16 @@ pub fn list_archive(blob: &Blob) -> Result<Listing> {
     let mut buffer = vec![0; LARGEST_RECORD];
     let locator = ZipLocator::new().max_search_space(LARGEST_END);
     let archive = locator.locate_in_reader(blob.clone(), &mut buffer, blob.len);
-    let archive = archive.map_err(|(_, error)| damaged(error))?;
+    let archive = archive.map_err(|(_, error)| match damaged(error) {
+        error if error.kind() == ErrorKind::Format => no_directory(),
+        error => error,
+    })?;
 
     let (mut members, mut listing) = (Vec::new(), Listing::new(Format::Npz));
-    let (mut records, mut count, mut scratch) =
-        (archive.entries(&mut buffer), 0, vec![0; LARGEST_RECORD]);
+    let (mut records, mut scratch) = (archive.entries(&mut buffer), vec![0; LARGEST_RECORD]);
+    let (mut count, mut start) = (0, archive.directory_offset());
     while let Some(record) = records.next_entry().map_err(damaged)? {
-        count += 1;
+        (count, start) = (count + 1, start.min(record.local_header_offset()));
         let path = String::from_utf8_lossy(record.file_path().as_bytes());
         let name = path.strip_suffix(SUFFIX).unwrap_or(&path).to_owned();
         let member = locate(&archive, &record, &mut scratch).map_err(in_member(&name))?;
@@ -41,6 +44,10 @@ pub fn list_archive(blob: &Blob) -> Result<Listing> {
             Some(reason) => listing.skip(name, reason),
             None => members.push((name, member)),
         }
+    }
+    // What is left of a file may end in another archive, which an array's bytes happened to be.
+    if start > 0 {
+        return Err(no_directory());
     }
     // Writers without ZIP64 let the count wrap or saturate.
     if count as u16 != archive.entries_hint() as u16 && count < u64::from(u16::MAX) {
@@ -151,11 +158,12 @@ fn in_member(name: &str) -> impl Fn(Error) -> Error {
     move |error| error.context(format_args!("member {name:?}"))
 }
 
+fn no_directory() -> Error {
+    malformed(format_args!("{CUT_OFF}: it is a ZIP archive without its directory"))
+}
+
 fn damaged(error: rawzip::Error) -> Error {
     match error.into_kind() {
-        rawzip::ErrorKind::MissingEndOfCentralDirectory => {
-            malformed(format_args!("{CUT_OFF}: it is a ZIP archive without its directory"))
-        }
         rawzip::ErrorKind::IO(error) => unreadable(error),
         other => malformed(format_args!("the archive is damaged: {other}")),
     }

@@ -1,0 +1,150 @@
+//! `convert`, and what `inspect` and `stream` make of each kind of file.
+
+mod support;
+
+use std::fs;
+
+use serde_json::{Value, json};
+use support::{assert_fails, report, run};
+use tempfile::TempDir;
+
+struct Folder(TempDir);
+
+impl Folder {
+    /// With `model.safetensors`, which has the `U8` tensors `digits` and `zeros`.
+    fn new() -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        folder.write("model.safetensors", "zeros");
+        folder
+    }
+
+    fn write(&self, file: &str, second_name: &str) {
+        let header = json!({
+            "__metadata__": {"format": "pt"},
+            "digits": {"dtype": "U8", "shape": [9], "data_offsets": [0, 9]},
+            second_name: {"dtype": "U8", "shape": [1000, 1000], "data_offsets": [9, 1_000_009]},
+        });
+        let header = header.to_string();
+        let len = (header.len() as u64).to_le_bytes();
+        let parts = [&len, header.as_bytes(), b"123456789", &vec![0; 1_000_000]];
+        fs::write(self.path(file), parts.concat()).unwrap();
+    }
+
+    fn path(&self, name: &str) -> String {
+        self.0.path().join(name).to_str().unwrap().into()
+    }
+
+    fn count(&self) -> usize {
+        fs::read_dir(self.0.path()).unwrap().count()
+    }
+}
+
+fn inspect(path: &str) -> Value {
+    report(&["inspect", path, "--device", "cpu"], &[])
+}
+
+fn warnings(arguments: &[&str]) -> String {
+    let output = run(arguments, &[]);
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stderr).unwrap()
+}
+
+#[test]
+fn a_tensor_keeps_its_checksum_through_every_format() {
+    let folder = Folder::new();
+    let mut from = folder.path("");
+    for name in ["all.NPZ", "digits.pb", "digits.npy", "last.safetensors"] {
+        let to = folder.path(name);
+        let converted = report(&["convert", &from, &to, "--tensor", "digits"], &[]);
+        assert_eq!([&converted["tensors"], &converted["bytes"]], [1, 9]);
+        let digits = json!({"name": "digits", "dtype": "U8", "shape": [9], "crc32c": "e3069283"});
+        assert_eq!(inspect(&to)["tensors"], json!([digits]));
+        assert_eq!(report(&["stream", &to, "--device", "cpu"], &[])["verified"], true);
+        from = to;
+    }
+}
+
+#[test]
+fn metadata_is_kept_or_its_loss_is_told() {
+    let folder = Folder::new();
+    let [model, copy, archive] =
+        ["model.safetensors", "b.safetensors", "b.npz"].map(|it| folder.path(it));
+    // No progress bar either, since this is no terminal.
+    assert_eq!(warnings(&["convert", &model, &copy]), "");
+    assert_eq!(tensorferry::Checkpoint::open(&copy).unwrap().metadata()["format"], "pt");
+
+    let convert = ["convert", &copy, &archive, "--compress"];
+    assert!(warnings(&convert).contains("no metadata, so it lacks [\"format\"]"));
+    assert_eq!(report(&convert, &[])["dropped_metadata"], json!(["format"]));
+    assert!(fs::metadata(&archive).unwrap().len() < 5000);
+    assert_eq!(inspect(&archive), inspect(&model));
+}
+
+#[test]
+fn every_command_tells_what_it_skips_with_the_name_escaped() {
+    let (folder, name) = (Folder::new(), "a\u{1b}[2J\u{9b}\u{202e}");
+    let [index, out] = ["set.index.json", "out.safetensors"].map(|it| folder.path(it));
+    folder.write("shard", name);
+    fs::write(&index, r#"{"weight_map": {"digits": "shard"}}"#).unwrap();
+    for command in [&["inspect", &index][..], &["stream", &index], &["convert", &index, &out]] {
+        let command = [command, &["--device", "cpu"]].concat();
+        let skipped = json!({"name": name, "reason": "it is in \"shard\", but not in the index"});
+        assert_eq!(report(&command, &[])["skipped"], json!([skipped]));
+        for flags in [&[][..], &["--json"]] {
+            let output = run(&[&command, flags].concat(), &[]);
+            let shown = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+            assert!(shown.contains("not in the index") && shown.contains("[2J"), "{shown}");
+            assert!(!shown.contains(['\u{1b}', '\u{9b}', '\u{202e}']), "{shown}");
+        }
+    }
+}
+
+#[test]
+fn rows_are_chosen_on_the_command_line() {
+    let folder = Folder::new();
+    let [model, out] = ["model.safetensors", "out.npy"].map(|it| folder.path(it));
+    for (rows, expected) in [("2..5", "345"), ("7..", "89"), ("..1", "1")] {
+        report(&["convert", &model, &out, "--tensor", "digits", "--rows", rows], &[]);
+        assert_eq!(fs::read(&out).unwrap()[128..], *expected.as_bytes());
+    }
+    let part = ["stream", &model, "--device", "cpu", "--tensor", "zeros", "--rows", "1..3"];
+    assert_eq!(report(&part, &[])["load"]["bytes_to_device"], 2000);
+    assert_fails(&["inspect", &model, "--tensor", "digits", "--rows", "5..10"], &[], 1, &["5..10"]);
+    assert_fails(&["inspect", &model, "--tensor", "digits", "--rows", "5"], &[], 2, &["0..128"]);
+    assert_fails(&["inspect", &model, "--rows", "0..1"], &[], 2, &["--tensor"]);
+    assert_fails(
+        &["inspect", &model, "--tensor", "digit"],
+        &[],
+        1,
+        &[&model, "no tensor \"digit\""],
+    );
+}
+
+#[test]
+fn a_conversion_that_cannot_be_done_writes_nothing() {
+    let folder = Folder::new();
+    let [model, npy, gguf] = ["model.safetensors", "out.npy", "out.gguf"].map(|it| folder.path(it));
+    assert_fails(&["convert", &model, &npy], &[], 1, &[&npy, "exactly one tensor"]);
+    assert_fails(&["convert", &model, &gguf], &[], 2, &[&gguf, ".safetensors"]);
+    assert_fails(&["convert", &model, &npy, "--compress"], &[], 2, &[".npz"]);
+    assert_fails(&["convert", &gguf, &npy], &[], 1, &[&gguf]);
+    assert_eq!(folder.count(), 1);
+}
+
+/// A limit on the size of files stops it half way: by a signal, or with that ignored, by an error.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_kill_or_a_full_disk_leaves_the_old_file_whole() {
+    let folder = Folder::new();
+    let [model, out] = ["model.safetensors", "out.npz"].map(|it| folder.path(it));
+    fs::write(&out, "old").unwrap();
+    for (trap, status) in [("", None), ("trap '' XFSZ;", Some(1))] {
+        let script =
+            format!("{trap} ulimit -c 0; ulimit -f 200; exec \"$0\" convert \"$1\" \"$2\"");
+        let arguments = ["-c", &script, env!("CARGO_BIN_EXE_tensorferry"), &model, &out];
+        let output = std::process::Command::new("sh").args(arguments).output().unwrap();
+        assert_eq!(output.status.code(), status, "{output:?}");
+        assert_eq!(String::from_utf8_lossy(&output.stderr).contains(&out), status.is_some());
+        assert_eq!((fs::read(&out).unwrap(), folder.count()), (b"old".into(), 2));
+    }
+}

@@ -1,0 +1,16 @@
+//! Tensor files, good and bad.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod damage;
+mod loading;
+mod npy;
+mod npz;
+mod recognition;
+mod remote;
+mod safetensors;
+mod samples;
+mod saving;
+mod shards;
+mod tensor_proto;

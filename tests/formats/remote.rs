@@ -1,0 +1,128 @@
+//! Files that are fetched in ranges.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use serde_json::json;
+use tensorferry::{Checkpoint, DType, Error, ErrorKind, GIB, MIB, RangeReader, Result};
+
+use crate::recognition::in_every_format;
+use crate::samples::*;
+use crate::support::{assert_fails, assert_holds};
+
+type Answer = dyn Fn(Range<u64>) -> Result<Vec<u8>> + Send + Sync;
+
+#[derive(Clone)]
+struct Server {
+    size: u64,
+    answer: Arc<Answer>,
+    requests: Arc<Mutex<Vec<Range<u64>>>>,
+}
+
+impl Server {
+    fn new(
+        size: u64,
+        answer: impl Fn(Range<u64>) -> Result<Vec<u8>> + Send + Sync + 'static,
+    ) -> Self {
+        Self { size, answer: Arc::new(answer), requests: Arc::default() }
+    }
+
+    fn of(bytes: Vec<u8>) -> Self {
+        Self::new(bytes.len() as u64, move |range| {
+            Ok(bytes[range.start as usize..range.end as usize].into())
+        })
+    }
+
+    fn open(&self) -> Result<Checkpoint> {
+        Checkpoint::from_reader("models/a.bin", self.clone()).wait()
+    }
+
+    /// The sizes of those since the last call.
+    fn requests(&self) -> Vec<u64> {
+        self.requests.lock().unwrap().drain(..).map(|range| range.end - range.start).collect()
+    }
+}
+
+impl RangeReader for Server {
+    async fn size(&self) -> Result<u64> {
+        Ok(self.size)
+    }
+
+    async fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        assert!(!range.is_empty() && range.end <= self.size && range.end - range.start <= 16 * MIB);
+        self.requests.lock().unwrap().push(range.clone());
+        futures_lite::future::yield_now().await;
+        (self.answer)(range)
+    }
+}
+
+#[test]
+fn only_the_wanted_bytes_are_fetched_and_neighbours_together() {
+    let shapes = [("a", 10), ("b", 0), ("c", 30), ("d", 40), ("e", 5 * MIB + 1)];
+    let members = shapes.map(|(name, rows)| member(name, DType::U8, &[rows, 4]));
+    let (server, device) = (Server::of(safetensors(&members)), cpu(64 * MIB));
+    let checkpoint = server.open().unwrap();
+    assert!(server.requests().iter().sum::<u64>() < 500);
+
+    checkpoint.load(&device).wait().unwrap();
+    assert_eq!(server.requests(), [320, 16 * MIB, 4 * MIB + 4]);
+    checkpoint.select(["a", "d"]).unwrap().load(&device).wait().unwrap();
+    assert_eq!(server.requests(), [40, 160]);
+    let part =
+        checkpoint.entry("e").unwrap().rows(1000..1003).unwrap().load(&device).wait().unwrap();
+    assert_holds(&part, &rows(&members[4], 1000..1003).bytes);
+    assert_eq!(server.requests(), [12]);
+    assert_has(&checkpoint, &members);
+}
+
+#[test]
+fn offsets_past_4_gib_are_exact() {
+    let header = json!({"a": {"dtype": "U64", "shape": [GIB], "data_offsets": [0, 8 * GIB]}});
+    let start = with_header(&format!("{:120}", header.to_string()), &[]);
+    // Each element is its own index.
+    let byte = move |at: u64| match at.checked_sub(128) {
+        Some(at) => (at / 8).to_le_bytes()[at as usize % 8],
+        None => start[at as usize],
+    };
+    let checkpoint = Server::new(128 + 8 * GIB, move |range| Ok(range.map(&byte).collect())).open();
+    let last = checkpoint.unwrap().entries()[0].rows(GIB - 2..).unwrap().load(&cpu(MIB)).wait();
+    assert_eq!(last.unwrap().to_vec::<u64>().wait().unwrap(), [GIB - 2, GIB - 1]);
+}
+
+#[test]
+fn every_format_and_a_sharded_set_open() {
+    let (tensor, files) = in_every_format();
+    for (_, bytes) in files {
+        assert_has(&Server::of(bytes).open().unwrap(), std::slice::from_ref(&tensor));
+    }
+    let index = json!({"weight_map": {"a": "a.shard", "b": "b.shard"}}).to_string();
+    let shard = |path: &str| Server::of(safetensors(&[member(&path[..1], DType::U8, &[3])]));
+    let set = Checkpoint::from_index("index", index.as_bytes(), shard).wait().unwrap();
+    assert_has(&set, &["a", "b"].map(|name| member(name, DType::U8, &[3])));
+    let page = |_: &str| Server::of(b"<html>Not Found</html>".into());
+    let failed = Checkpoint::from_index("index", index.as_bytes(), page).wait();
+    assert_fails(failed, ErrorKind::Format, &["index", "a.shard", "HTML"]);
+}
+
+#[test]
+fn a_bad_answer_is_an_error_and_never_a_tensor() {
+    let bytes = safetensors(&[member("a", DType::U8, &[100])]);
+    let (good, data_start) = (Server::of(bytes.clone()), bytes.len() as u64 - 100);
+    let cases = [
+        (Ok(bytes), "ignores ranges"),
+        (Ok(vec![0; 99]), "cut off"),
+        (Err(Error::new(ErrorKind::Io, "status 503")), "status 503"),
+    ];
+    for (bad, cause) in cases {
+        let answer = good.answer.clone();
+        let server = Server::new(good.size, move |range| {
+            if range.start < data_start { answer(range) } else { bad.clone() }
+        });
+        let loaded = server.open().unwrap().load(&cpu(MIB)).wait();
+        assert_fails(loaded, ErrorKind::Io, &["models/a.bin", "\"a\"", cause]);
+    }
+    assert_fails(Server::of(Vec::new()).open(), ErrorKind::Format, &["empty"]);
+    let zeros = Server::new(8 * GIB, |range| Ok(range.map(|_| 0).collect()));
+    assert_fails(zeros.open(), ErrorKind::Format, &["zeros"]);
+    assert_eq!(zeros.requests().len(), 1);
+}
