@@ -150,7 +150,7 @@ impl Checkpoint {
         callback: impl FnMut(Progress) + MaybeSend + 'a,
     ) -> Completion<'a, BTreeMap<String, Tensor>> {
         let (checkpoint, device) = (self.clone(), device.clone());
-        Completion::new(async move {
+        device.clone().completion(async move {
             let (entries, mut meter) =
                 (checkpoint.entries(), Meter::new(checkpoint.size(), callback));
             let tensors = loading::load(&device, entries, &mut meter).await?;

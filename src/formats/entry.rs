@@ -56,7 +56,7 @@ impl Entry {
     /// Copies this tensor, as [`Device::load`] does, and gives it its [name](Tensor::set_name).
     pub fn load(&self, device: &Device) -> Completion<'static, Tensor> {
         let (entries, device) = ([self.clone()], device.clone());
-        Completion::new(async move {
+        device.clone().completion(async move {
             let mut meter = Meter::new(entries[0].size(), |_| {});
             Ok(loading::load(&device, &entries, &mut meter).await?.swap_remove(0))
         })

@@ -3,6 +3,11 @@
 //! Each format reads a header into a [`Listing`], whose entries know their `Content`. Loading and
 //! saving see only that content, so they are written once for all formats.
 
+#![cfg_attr(
+    not(any(feature = "safetensors", feature = "npy")),
+    allow(dead_code, reason = "a TensorProto uses only a part of what the formats share")
+)]
+
 #[cfg(not(target_family = "wasm"))]
 mod atomic;
 mod blob;

@@ -105,3 +105,15 @@ fn a_load_that_is_dropped_gives_its_memory_back() {
         assert_holds(&checkpoint.load(&device).wait().unwrap()["b"], &members[1].bytes);
     }
 }
+
+#[test]
+fn a_file_that_is_cut_during_a_load_is_an_error() {
+    let (_folder, path) = file("model.safetensors", &safetensors(&large().0));
+    let cut = |now: Progress| {
+        if now.done > 0 {
+            std::fs::File::options().write(true).open(&path).unwrap().set_len(MIB).unwrap();
+        }
+    };
+    let loaded = Checkpoint::open(&path).unwrap().load_with_progress(&cpu(64 * MIB), cut).wait();
+    assert_fails(loaded, ErrorKind::Io, &["model.safetensors", "changed"]);
+}

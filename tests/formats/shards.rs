@@ -13,7 +13,9 @@ const INDEX: &str = "model.safetensors.index.json";
 const FIRST: &str = "model-00001-of-00002.safetensors";
 const SECOND: &str = "model-00002-of-00002.safetensors";
 
-fn folder(files: &[(&str, &[u8])]) -> TempDir {
+type Files<'a> = [(&'a str, &'a [u8])];
+
+fn folder(files: &Files<'_>) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     files.iter().for_each(|(name, bytes)| fs::write(folder.path().join(name), bytes).unwrap());
     folder
@@ -122,12 +124,12 @@ fn a_snapshot_of_links_to_blobs_opens_as_in_the_hugging_face_cache() {
 fn a_folder_opens_only_if_it_is_clear_which_model_is_meant() {
     let members = [member("a", DType::U8, &[1])];
     let (bytes, config) = (&safetensors(&members)[..], ("config.json", &b"{}"[..]));
-    let open = |files: &[(&str, &[u8])]| Checkpoint::open(folder(files).path());
+    let open = |files: &Files<'_>| Checkpoint::open(folder(files).path());
     let plain =
         [("Model.SAFETENSORS", bytes), ("._Model.safetensors", b""), ("model.bin", b""), config];
     assert_has(&open(&plain).unwrap(), &members);
 
-    let cases: [(&[(&str, &[u8])], &[&str]); 7] = [
+    let cases: [(&Files<'_>, &[&str]); 7] = [
         (&[config], &["no safetensors file"]),
         (&[("a.safetensors", bytes), ("b.safetensors", bytes)], &["ambiguous", "a.safe", "b.safe"]),
         (&[(INDEX, b""), ("model.safetensors.index.fp16.json", b"")], &["ambiguous", "fp16"]),

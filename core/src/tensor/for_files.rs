@@ -6,10 +6,20 @@ use super::{Tensor, TensorMut, Value};
 use crate::device::Device;
 use crate::error::Result;
 use crate::order::Completion;
+use crate::portable::MaybeSend;
 use crate::shape::{DType, IntoShape, Layout, Shape};
 use crate::swap::Storage;
 
 impl Device {
+    /// As [`Completion::new`], with a callback that takes its turn among this device's.
+    #[doc(hidden)]
+    pub fn completion<'a, T>(
+        &self,
+        future: impl Future<Output = Result<T>> + MaybeSend + 'a,
+    ) -> Completion<'a, T> {
+        self.lazily(future)
+    }
+
     /// A tensor to write in pieces, placed as [`load`](Self::load) places one: it evicts nothing.
     #[doc(hidden)]
     pub fn reserve(&self, dtype: DType, shape: impl IntoShape) -> Completion<'static, TensorMut> {
