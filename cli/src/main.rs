@@ -59,9 +59,7 @@ fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
         }
         Command::Convert(conversion) => finish(commands::convert(conversion)?, arguments),
         Command::Devices => finish(commands::devices()?, arguments),
-        Command::Conform { no_pooling } => {
-            finish(commands::conform(arguments, !no_pooling)?, arguments)
-        }
+        Command::Conform(settings) => finish(commands::conform(arguments, settings)?, arguments),
     }
 }
 

@@ -2,9 +2,10 @@ mod conform;
 mod convert;
 mod devices;
 mod inspect;
+mod soak;
 mod stream;
 
-pub use conform::conform;
+pub use conform::{ConformSettings, conform};
 pub use convert::{Conversion, convert};
 pub use devices::devices;
 pub use inspect::inspect;

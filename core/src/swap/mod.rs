@@ -14,6 +14,7 @@ mod fixed;
 mod forecast;
 mod hints;
 mod host_tier;
+mod loans;
 mod motion;
 mod packing;
 mod pins;
@@ -32,7 +33,7 @@ use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::{Poll, Waker};
+use std::task::Poll;
 
 use parking_lot::{Mutex, MutexGuard};
 use web_time::Instant;
@@ -45,7 +46,7 @@ pub(crate) use promise::Promise;
 pub(crate) use storage::Storage;
 use table::{Deferred, Table};
 
-use crate::backend::Capabilities;
+use crate::backend::{Capabilities, wake};
 use crate::error::Result;
 use crate::memory::{DevicePool, SpillFile, Stats};
 use crate::order::{Tasks, Turns};
@@ -78,6 +79,8 @@ pub(crate) struct Swap {
     pub sleep_turns: Turns,
     /// Departures that find the host full go on a few at a time, since each may need a buffer.
     seeking: async_lock::Semaphore,
+    /// Orders devices, in the same way in each run.
+    serial: u64,
     policy: Policy,
     spill: Option<Arc<SpillFile>>,
     host_limit: Mutex<HostLimit>,
@@ -92,6 +95,7 @@ impl Swap {
         capabilities: Capabilities,
         options: &SwapOptions,
     ) -> Result<Self> {
+        static OPENED: AtomicU64 = AtomicU64::new(0);
         let spill = options.spill_dir.as_deref().map(SpillFile::create).transpose()?;
         let policy = Policy {
             pack: options.pack.on(&capabilities),
@@ -111,6 +115,7 @@ impl Swap {
             host_budget_turns: Turns::default(),
             sleep_turns: Turns::default(),
             seeking: async_lock::Semaphore::new(host_tier::MAX_SEEKERS),
+            serial: OPENED.fetch_add(1, Ordering::Relaxed),
             policy,
             spill,
             host_limit,
@@ -230,6 +235,6 @@ impl Drop for TableGuard<'_> {
         retired.into_iter().for_each(|(fixed, uses)| swap.retire(fixed, uses));
         departures.into_iter().for_each(|departure| drop(swap.start_departure(departure)));
         arrivals.into_iter().for_each(|pinned| swap.start_arrival(pinned));
-        woken.into_iter().for_each(Waker::wake);
+        woken.into_iter().for_each(wake);
     }
 }

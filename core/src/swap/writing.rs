@@ -6,11 +6,10 @@ use std::sync::Arc;
 use super::entry::{Backup, Motion};
 use super::placement::Obstacle;
 use super::saving::Purpose;
-use super::{Access, Storage, Swap};
+use super::{Access, Storage};
 use crate::backend::COPY_ALIGNMENT;
 use crate::error::Result;
 use crate::memory::SpillFile;
-use crate::shape::Layout;
 use crate::transfer::{Input, Source, Target, UploadProgress};
 
 /// A backup that is the only copy, and that nothing else touches until this is dropped.
@@ -67,23 +66,24 @@ impl Source for Patched<'_> {
 }
 
 impl Storage {
-    /// Storage that holds `input`, in the nearest tier that has room for it without an eviction.
-    pub async fn load(swap: &Arc<Swap>, layout: &Layout, input: Input<'_>) -> Result<Self> {
-        let storage = Self::blank(swap, layout);
-        let (id, size) = (storage.key.id, storage.size);
-        if size == 0 || swap.lock().place_loaded(id) {
-            return storage.write(0, size, input).await.map(|()| storage);
+    /// Fills blank storage, in the nearest tier that has room for it without an eviction.
+    pub async fn load(&self, input: Input<'_>) -> Result<()> {
+        match self.place_on_device() {
+            true => self.write(0, self.size, input).await,
+            false => self.store_off_device(input).await,
         }
-        storage.store_off_device(input).await.map(|()| storage)
     }
 
-    /// Storage of zeros, in the tier that `load` would choose.
-    pub async fn reserve(swap: &Arc<Swap>, layout: &Layout) -> Result<Self> {
-        let storage = Self::blank(swap, layout);
-        if storage.size > 0 && !swap.lock().place_loaded(storage.key.id) {
-            storage.store_off_device(Backup::Zeros.input()).await?;
+    /// Puts blank storage in the tier that `load` would choose, to be written there in pieces.
+    pub async fn reserve(&self) -> Result<()> {
+        match self.place_on_device() {
+            true => Ok(()),
+            false => self.store_off_device(Backup::Zeros.input()).await,
         }
-        Ok(storage)
+    }
+
+    fn place_on_device(&self) -> bool {
+        self.size == 0 || self.swap.lock().place_loaded(self.key.id)
     }
 
     async fn store_off_device(&self, input: Input<'_>) -> Result<()> {

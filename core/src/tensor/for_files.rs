@@ -8,7 +8,6 @@ use crate::error::Result;
 use crate::order::Completion;
 use crate::portable::MaybeSend;
 use crate::shape::{DType, IntoShape, Layout, Shape};
-use crate::swap::Storage;
 
 impl Device {
     /// As [`Completion::new`], with a callback that takes its turn among this device's.
@@ -25,9 +24,9 @@ impl Device {
     pub fn reserve(&self, dtype: DType, shape: impl IntoShape) -> Completion<'static, TensorMut> {
         let (device, layout) = (self.clone(), Layout::new(dtype, shape));
         self.lazily(async move {
-            let layout = layout?;
-            let storage = Storage::reserve(device.swap(), &layout).await?;
-            Ok(TensorMut(Tensor::new(Value::pooled(storage, layout, device))))
+            let value = Value::blank(device, layout?);
+            value.storage.reserve().await?;
+            Ok(TensorMut(Tensor::new(value)))
         })
     }
 }

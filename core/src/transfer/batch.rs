@@ -15,7 +15,7 @@ use crate::portable::{HAS_THREADS, MaybeSync};
 use crate::units::{KIB, power_of_two_below};
 
 /// A share of a copy below this does not repay another thread.
-const SMALLEST_SHARE: u64 = 1024 * KIB;
+pub(super) const SMALLEST_SHARE: u64 = 1024 * KIB;
 const SMALLEST_CHUNK: u64 = 512 * KIB;
 
 /// A DMA below this takes longer to queue than its overlap with the next chunk's copy saves.
@@ -58,7 +58,7 @@ impl<'a> Batch<'a> {
             hands: (len / SMALLEST_SHARE).clamp(1, link.threads as u64) as usize,
             position: AtomicU64::new(range.start),
             range,
-            deadline: (len > link.least_chunk()).then(|| Instant::now() + BATCH_TIME),
+            deadline: (len > link.least_chunk()).then(|| link.streams.clock.now() + BATCH_TIME),
             stopped: AtomicBool::new(false),
             outcome: Mutex::new(Ok(None)),
         }
@@ -111,7 +111,7 @@ impl<'a> Batch<'a> {
 
     /// Whether this batch should take on no more. It always gets to take something.
     pub fn is_over(&self) -> bool {
-        let late = || self.deadline.is_some_and(|deadline| Instant::now() > deadline);
+        let late = || self.deadline.is_some_and(|deadline| self.now() > deadline);
         self.stopped.load(Ordering::Relaxed) || (self.position() > self.range.start && late())
     }
 
@@ -152,7 +152,7 @@ impl<'a> Batch<'a> {
             Stall::Fence(fence) => self.link.streams.wait_briefly(fence, PATIENCE),
             Stall::OtherThreads if HAS_THREADS => {
                 std::thread::sleep(Duration::from_micros(50));
-                self.deadline.is_some_and(|deadline| Instant::now() < deadline)
+                self.deadline.is_some_and(|deadline| self.now() < deadline)
             }
             Stall::OtherThreads => false,
         };
@@ -160,6 +160,10 @@ impl<'a> Batch<'a> {
             self.stop(Ok(Some(stall)));
         }
         passed
+    }
+
+    fn now(&self) -> Instant {
+        self.link.streams.clock.now()
     }
 
     fn stop(&self, why: Result<Option<Stall>>) {
