@@ -19,7 +19,7 @@ impl Device {
         self.lazily(future)
     }
 
-    /// A tensor to write in pieces, placed as [`load`](Self::load) places one: it evicts nothing.
+    /// A tensor to write in pieces, placed as [`load`](Self::load) places one.
     #[doc(hidden)]
     pub fn reserve(&self, dtype: DType, shape: impl IntoShape) -> Completion<'static, TensorMut> {
         let (device, layout) = (self.clone(), Layout::new(dtype, shape));
