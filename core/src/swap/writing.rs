@@ -68,10 +68,26 @@ impl Source for Patched<'_> {
 impl Storage {
     /// Fills blank storage, in the nearest tier that has room for it without an eviction.
     pub async fn load(&self, input: Input<'_>) -> Result<()> {
-        let (swap, id, size) = (&self.swap, self.key.id, self.size);
-        if size == 0 || swap.lock().place_loaded(id) {
-            return self.write(0, size, input).await;
+        match self.place_on_device() {
+            true => self.write(0, self.size, input).await,
+            false => self.store_off_device(input).await,
         }
+    }
+
+    /// Puts blank storage in the tier that `load` would choose, to be written there in pieces.
+    pub async fn reserve(&self) -> Result<()> {
+        match self.place_on_device() {
+            true => Ok(()),
+            false => self.store_off_device(Backup::Zeros.input()).await,
+        }
+    }
+
+    fn place_on_device(&self) -> bool {
+        self.size == 0 || self.swap.lock().place_loaded(self.key.id)
+    }
+
+    async fn store_off_device(&self, input: Input<'_>) -> Result<()> {
+        let (swap, id, size) = (&self.swap, self.key.id, self.size);
         let host = match (swap.try_allocate_host(size), &swap.spill) {
             (Ok(Some(host)), _) => host,
             (_, Some(file)) => return self.rewrite_on_disk(file, 0..size, input).await,
