@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tensorferry_core::backend::{Allocator, Region, Span};
+use tensorferry_core::backend::{Allocator, Region, RegionOwner, Span};
 use tensorferry_core::{ByteSize, Error, ErrorKind, Result};
 use wgpu::BufferUsages;
 
@@ -12,15 +12,32 @@ use crate::context::Context;
 struct Owner {
     buffer: wgpu::Buffer,
     context: Arc<Context>,
-    is_mapped: bool,
+    origin: Origin,
 }
+
+#[derive(PartialEq, Eq)]
+enum Origin {
+    Device,
+    Pinned,
+    #[cfg(feature = "wgpu-31")]
+    Application,
+}
+
+#[cfg(feature = "wgpu-31")]
+pub(crate) fn foreign_region(context: Arc<Context>, buffer: wgpu::Buffer) -> Region {
+    Region::on_device(0, buffer.size(), Owner { buffer, context, origin: Origin::Application })
+}
+
+impl RegionOwner for Owner {}
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        if self.is_mapped {
+        if self.origin == Origin::Pinned {
             persistent::unmap(&self.context.device, &self.buffer);
         }
-        release(&self.buffer);
+        if self.origin == Origin::Device {
+            release(&self.buffer);
+        }
     }
 }
 
@@ -64,9 +81,11 @@ unsafe impl Allocator for DeviceAllocator {
     }
 
     fn allocate(&self, size: u64) -> Result<Region> {
-        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let for_borrowers = BufferUsages::VERTEX | BufferUsages::INDEX | BufferUsages::UNIFORM;
+        let usage =
+            BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST | for_borrowers;
         let (buffer, verdict) = self.0.catching(|| Ok(create_buffer(&self.0, size, usage)))?;
-        let owner = Owner { buffer, context: self.0.clone(), is_mapped: false };
+        let owner = Owner { buffer, context: self.0.clone(), origin: Origin::Device };
         Ok(verdict.into_iter().fold(Region::on_device(0, size, owner), Region::provisional))
     }
 }
@@ -101,7 +120,7 @@ unsafe impl Allocator for PinnedAllocator {
             ));
         }
         let ((buffer, start), _) = self.0.catching(|| persistent::map(&self.0.device, size))?;
-        let owner = Owner { buffer, context: self.0.clone(), is_mapped: true };
+        let owner = Owner { buffer, context: self.0.clone(), origin: Origin::Pinned };
         // SAFETY: the mapping is zeroed and coherent, and lasts until the owner unmaps it.
         Ok(unsafe { Region::on_host(start, size, owner) })
     }

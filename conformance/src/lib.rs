@@ -27,6 +27,8 @@
 //! | `add_from_source` | as `add` | the same, compiled from text. Needed with `Executor::has_compiler` |
 //! | `broken` | | does not compile, because it calls `no_such_name`. Needed with a compiler too |
 
+#![cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync))]
+
 mod case;
 mod cases;
 mod check;

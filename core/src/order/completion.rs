@@ -22,7 +22,7 @@ use crate::portable::{BoxFuture, MaybeSend};
 pub struct Completion<'a, T> {
     state: State<'a, T>,
     tasks: Tasks,
-    /// Whether a poll may be put off so that a browser's page gets its turn.
+    /// Whether the next poll may be put off, so that a browser's page gets its turn.
     gives_way: bool,
 }
 
@@ -53,8 +53,8 @@ impl<'a, T> Completion<'a, T> {
         Self { state: State::Ready(result), tasks: tasks.clone(), gives_way: false }
     }
 
-    /// For a future that does no work, so that one poll tells whether it is done.
-    pub(crate) fn never_put_off(self) -> Self {
+    /// For a future that does no work, so that its first poll tells whether it is done.
+    pub(crate) fn not_put_off(self) -> Self {
         Self { gives_way: false, ..self }
     }
 
@@ -108,8 +108,10 @@ impl<T> Future for Completion<'_, T> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
         if let Self { state: State::Running(future), tasks, gives_way } = &mut *self {
-            // A loop over operations that never have to wait would freeze the page.
-            if *gives_way && event_loop::is_overdue() {
+            // A loop over operations that never have to wait would freeze the page. No two polls
+            // in a row are put off, since the caller may poll only after long work of its own.
+            *gives_way = !(*gives_way && event_loop::is_overdue());
+            if !*gives_way {
                 event_loop::wake_soon(cx.waker());
                 return Poll::Pending;
             }

@@ -132,6 +132,10 @@ pub(super) struct Entry {
     pub spared_until: Option<Instant>,
     /// A computation has yet to queue a write to it.
     pub promised: bool,
+    /// Its block is to be a whole region.
+    pub lives_alone: bool,
+    /// How many regions were asked for on its behalf, and waited for, since it last got a block.
+    pub requests: u32,
     /// Its `Storage` is dropped.
     pub abandoned: bool,
 
@@ -164,8 +168,9 @@ impl Entry {
             sent_away: false,
             spared_until: None,
             promised: false,
+            lives_alone: false,
+            requests: 0,
             abandoned: false,
-
             served: 0,
             stays_raw: false,
             rank: Rank { touched: now, ..Rank::default() },
@@ -183,12 +188,22 @@ impl Entry {
         matches!(self.resident, Some(Resident { memory: Memory::Fixed(_), .. }))
     }
 
+    pub fn shares_region(&self) -> bool {
+        matches!(&self.resident, Some(Resident { memory: Memory::Pooled(block), .. }) if !block.dedicated)
+    }
+
     pub fn is_evictable(&self) -> bool {
         self.resident.is_some() && !self.is_held() && !self.is_fixed()
     }
 
     pub fn block_size(&self) -> u64 {
         self.resident.as_ref().map_or(0, |resident| resident.span().size())
+    }
+
+    /// Whether others keep taking the memory that it waits for, as they can while its writer is not
+    /// polled. It is then written on the host.
+    pub fn is_outbid(&self) -> bool {
+        self.requests > 8
     }
 
     /// Whether the user holds it on the device.

@@ -12,7 +12,7 @@ use super::saving::Departure;
 use super::table::{EntryId, Table};
 use crate::backend::Signal;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Allocation, Block};
+use crate::memory::{Allocation, Block, Wanted};
 use crate::order::{Fence, Fences, StreamId, Work};
 
 /// Sorted by id, with no id twice.
@@ -281,18 +281,24 @@ impl Table {
         if self.is_draining {
             return Err(Failure::Obstacle(Obstacle::Pins(self.epoch)));
         }
-        match self.pool.allocate(self.pool.rounded(self[id].size), stream, &self.streams) {
+        let wanted =
+            Wanted { size: self.pool.rounded(self[id].size), is_alone: self[id].lives_alone };
+        match self.pool.allocate(wanted, stream, &self.streams) {
             Allocation::Made(block, uses) => {
                 self.update(id, |entry| {
+                    entry.requests = 0;
                     entry.resident =
                         Some(Resident { memory: Memory::Pooled(block), uses, written: None })
                 });
-                self.history.observe_placement(id, self.pool.rounded(self[id].size));
+                self.history.observe_placement(id, wanted.size);
                 Ok(())
             }
             Allocation::Full(refusal) => Err(Failure::Exhausted(refusal)),
             Allocation::Later(fence) => Err(Failure::Obstacle(Obstacle::Fence(fence))),
-            Allocation::Unconfirmed(verdict) => Err(Failure::Obstacle(Obstacle::Verdict(verdict))),
+            Allocation::Unconfirmed(request) => {
+                self.update(id, |entry| entry.requests += u32::from(request.is_new));
+                Err(Failure::Obstacle(Obstacle::Verdict(request.verdict)))
+            }
         }
     }
 
@@ -301,7 +307,8 @@ impl Table {
         if self.is_draining || !(1..=self.pool.largest_block()).contains(&size) {
             return None;
         }
-        match self.pool.allocate(self.pool.rounded(size), stream, &self.streams) {
+        let wanted = Wanted { size: self.pool.rounded(size), is_alone: false };
+        match self.pool.allocate(wanted, stream, &self.streams) {
             Allocation::Made(block, uses) => Some((block, uses)),
             Allocation::Full(_) | Allocation::Later(_) | Allocation::Unconfirmed(_) => None,
         }
@@ -309,7 +316,7 @@ impl Table {
 
     /// Gives a tensor that is being loaded a block if that needs no eviction, and says whether it did.
     pub fn place_loaded(&mut self, id: EntryId) -> Result<bool, Obstacle> {
-        let fits = self[id].size <= self.pool.largest_block();
+        let fits = self[id].size <= self.pool.largest_block() && !self[id].is_outbid();
         match fits.then(|| self.allocate(id, self.streams.upload)) {
             Some(Ok(())) => Ok(true),
             Some(Err(Failure::Obstacle(verdict @ Obstacle::Verdict(_)))) => Err(verdict),

@@ -1,12 +1,16 @@
 //! Writes a tensor from the host, in whichever tier it is.
 
+use std::future::poll_fn;
 use std::ops::Range;
 use std::sync::Arc;
+use std::task::Poll;
+
+use futures_lite::future::or;
 
 use super::entry::{Backup, Motion};
 use super::placement::Obstacle;
 use super::saving::Purpose;
-use super::{Access, Storage};
+use super::{Access, Pins, Storage};
 use crate::backend::COPY_ALIGNMENT;
 use crate::error::Result;
 use crate::memory::SpillFile;
@@ -68,10 +72,30 @@ impl Source for Patched<'_> {
 impl Storage {
     /// Fills blank storage, in the nearest tier that has room for it without an eviction.
     pub async fn load(&self, input: Input<'_>) -> Result<()> {
-        let (swap, id, size) = (&self.swap, self.key.id, self.size);
-        if self.place_on_device().await? {
-            return self.write(0, size, input).await;
+        match self.place_on_device().await? {
+            true => self.write(0, self.size, input).await,
+            false => self.store_off_device(input).await,
         }
+    }
+
+    /// Puts blank storage in the tier that `load` would choose, to be written there in pieces.
+    pub async fn reserve(&self) -> Result<()> {
+        match self.place_on_device().await? {
+            true => Ok(()),
+            false => self.store_off_device(Backup::Zeros.input()).await,
+        }
+    }
+
+    async fn place_on_device(&self) -> Result<bool> {
+        if self.size == 0 {
+            return Ok(true);
+        }
+        self.swap.lock().history.observe_load(self.key.id);
+        self.swap.persist(|table, _| Ok(table.place_loaded(self.key.id))).await
+    }
+
+    async fn store_off_device(&self, input: Input<'_>) -> Result<()> {
+        let (swap, id, size) = (&self.swap, self.key.id, self.size);
         let host = match (swap.try_allocate_host(size), &swap.spill) {
             (Ok(Some(host)), _) => host,
             (_, Some(file)) => return self.rewrite_on_disk(file, 0..size, input).await,
@@ -81,14 +105,6 @@ impl Storage {
         swap.link.copy_all_on_host(input, Target::new(unsafe { host.bytes_mut() }), 0).await?;
         swap.lock().store(id, Backup::Raw(host));
         Ok(())
-    }
-
-    async fn place_on_device(&self) -> Result<bool> {
-        if self.size == 0 {
-            return Ok(true);
-        }
-        self.swap.lock().history.observe_load(self.key.id);
-        self.swap.persist(|table, _| Ok(table.place_loaded(self.key.id))).await
     }
 
     /// Writes `len` bytes of `input` at `offset`. It returns when the last of them is queued.
@@ -126,8 +142,10 @@ impl Storage {
             } else if !self.can_be_on_device() {
                 return Box::pin(self.write_anew(offset..offset + len, input)).await;
             } else {
-                let mut pins = match self.swap.acquire(&[(self, access)], link.streams.upload).await
-                {
+                let Some(acquired) = self.acquire_unless_outbid(access).await else {
+                    return Box::pin(self.write_anew(offset..offset + len, input)).await;
+                };
+                let mut pins = match acquired {
                     // The budget was lowered just now.
                     Err(error)
                         if error
@@ -157,6 +175,17 @@ impl Storage {
         Ok(())
     }
 
+    async fn acquire_unless_outbid(&self, access: Access) -> Option<Result<Pins>> {
+        let (swap, needs) = (&self.swap, [(self, access)]);
+        let acquiring = async { Some(swap.acquire(&needs, swap.link.streams.upload).await) };
+        // Only a poll of `acquiring` changes this, so it needs no waker.
+        let outbid = poll_fn(|_| match swap.lock()[self.key.id].is_outbid() {
+            true => Poll::Ready(None),
+            false => Poll::Pending,
+        });
+        or(acquiring, outbid).await
+    }
+
     /// `None` unless the tensor is off the device, with a backup that nobody shares: a raw one on the
     /// host, or one on the disk that is too large for the device.
     fn begin_rewrite(&self) -> Option<Rewrite<'_>> {
@@ -181,7 +210,7 @@ impl Storage {
         Some(Rewrite { storage: self, backup })
     }
 
-    /// Gives a tensor that is above the budget a new backup, with `range` replaced.
+    /// Gives a tensor that gets no place on the device a new backup, with `range` replaced.
     async fn write_anew(&self, range: Range<u64>, new: Input<'_>) -> Result<()> {
         let host = match (self.swap.allocate_host(self.size).await?, &self.swap.spill) {
             (Err(_), Some(file)) => return self.rewrite_on_disk(file, range, new).await,
