@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -33,7 +34,7 @@ async def run_case(page: Page, case: Case, timeout: float) -> tuple[str, str]:
     except TimeoutError:
         return "failed", f"it hangs: it has not ended after {timeout} s"
     except Error as error:
-        return "failed", error.message.split("\n    at ")[0].removeprefix("Page.evaluate: ")
+        return "failed", re.split(r"\n\nStack:|\n    at ", error.message)[0]
     return ("skipped", f"the device lacks {lack}") if lack else ("passed", "")
 
 

@@ -53,8 +53,8 @@ async def check_streaming(page: Page, file: Path, budget_mib: int, device: str) 
     assert float(found[2]) <= budget_mib and found[3] == device
     assert await page.evaluate("longestRead") <= 16 * MIB
     phases = page.locator("#phases td:first-child")
-    await expect(phases).to_have_text(["read", "load", "pass 1", "pass 2", "pass 3"])
-    curve = await page.locator("#chart .device polyline").bounding_box()
+    await expect(phases).to_have_text(["read file", "load", "pass 1", "pass 2", "pass 3"])
+    curve = await page.locator("#chart .device").bounding_box()
     budget = await page.locator("#chart .budget").bounding_box()
     assert curve and budget and curve["height"] > 20 and curve["y"] > budget["y"] - 5
 
@@ -87,7 +87,7 @@ async def main(scratch: Path) -> None:
     sample = scratch / "sample.safetensors"
     write_sample(sample)
     with serving(FOLDER) as url:
-        for platform, note in [("wgpu", "Using WebGPU"), ("cpu", "WebGPU is not available")]:
+        for platform, note in [("wgpu", "Using WebGPU"), ("cpu", "offers no WebGPU adapter")]:
             async with new_page(webgpu=platform == "wgpu") as page:
                 await page.add_init_script(WATCH_READS)
                 await page.goto(url)

@@ -63,7 +63,11 @@ async fn adapters() -> Result<Vec<Adapter>> {
         (rank, info.backend == Backend::Gl, info.backend != Backend::Vulkan)
     });
     match (adapters.len(), found) {
-        (0, 0) => Err(unavailable("no Vulkan, Metal, DX12, GL or WebGPU adapter was found".into())),
+        (0, 0) if cfg!(target_family = "wasm") => Err(unavailable(
+            "the browser offers no WebGPU adapter; it may lack WebGPU, or the page may need HTTPS"
+                .into(),
+        )),
+        (0, 0) => Err(unavailable("no Vulkan, Metal, DX12 or GL adapter was found".into())),
         (0, _) => Err(unavailable("no adapter has compute shaders".into())),
         _ => Ok(adapters),
     }
@@ -72,21 +76,28 @@ async fn adapters() -> Result<Vec<Adapter>> {
 /// Natively this asks once: every listing of GL wraps one context in a lock of its own, so two
 /// would race. A browser's adapter opens only one device, so there it asks each time.
 async fn all_adapters() -> Vec<Adapter> {
-    let list = async || {
+    let instance = || {
         // The default turns the drivers' validation layers on in debug builds.
         let flags = wgpu::InstanceFlags::empty();
         let defaults = wgpu::InstanceDescriptor::new_without_display_handle();
-        let instance = wgpu::Instance::new(wgpu::InstanceDescriptor { flags, ..defaults });
-        (instance.enumerate_adapters(wgpu::Backends::all()).await, instance)
+        wgpu::Instance::new(wgpu::InstanceDescriptor { flags, ..defaults })
     };
     #[cfg(not(target_family = "wasm"))]
     {
         static LISTED: std::sync::OnceLock<(Vec<Adapter>, wgpu::Instance)> =
             std::sync::OnceLock::new();
-        LISTED.get_or_init(|| pollster::block_on(list())).0.clone()
+        let list = |instance: wgpu::Instance| {
+            (pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all())), instance)
+        };
+        LISTED.get_or_init(|| list(instance())).0.clone()
     }
     #[cfg(target_family = "wasm")]
-    list().await.0
+    {
+        // A browser shows one adapter, and unasked that is a laptop's slower one.
+        let power_preference = wgpu::PowerPreference::HighPerformance;
+        let wish = wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
+        instance().request_adapter(&wish).await.into_iter().collect()
+    }
 }
 
 fn unavailable(why: String) -> Error {

@@ -9,6 +9,7 @@ const RIGHT: f64 = 796.0;
 const TOP: f64 = 28.0;
 const BOTTOM: f64 = 254.0;
 const MOST_STEPS: u64 = 6;
+const MOST_POINTS: usize = 1500;
 /// About what a character of a label takes.
 const LETTER_WIDTH: f64 = 7.0;
 
@@ -35,6 +36,8 @@ pub fn draw(phases: &[Phase]) -> String {
     let most = samples.iter().map(|sample| sample.stats.host_live).fold(budget, u64::max);
     let step = most.div_ceil(MOST_STEPS).next_power_of_two().max(KIB);
     let scale = Scale { seconds: last.seconds.max(0.001), bytes: (most / step + 1) * step };
+    let device = points(&scale, &samples, |stats| stats.reserved);
+    let host = points(&scale, &samples, |stats| stats.host_live);
     [
         phases
             .iter()
@@ -43,8 +46,9 @@ pub fn draw(phases: &[Phase]) -> String {
             .collect(),
         byte_axis(&scale, step),
         time_axis(&scale),
-        series(&scale, &samples, "host", |stats| stats.host_live),
-        series(&scale, &samples, "device", |stats| stats.reserved),
+        format!(r#"<polygon points="{LEFT},{BOTTOM} {device}{RIGHT},{BOTTOM}"/>"#),
+        format!(r#"<polyline class="host" points="{host}"/>"#),
+        format!(r#"<polyline class="device" points="{device}"/>"#),
         rule(scale.y(budget), "budget"),
     ]
     .concat()
@@ -79,12 +83,16 @@ fn time_axis(scale: &Scale) -> String {
         .collect()
 }
 
-fn series(scale: &Scale, samples: &[Sample], class: &str, bytes: fn(&Stats) -> u64) -> String {
+/// A long run has more samples than the chart has pixels.
+fn points(scale: &Scale, samples: &[Sample], bytes: fn(&Stats) -> u64) -> String {
     let point =
         |at: &Sample| format!("{:.1},{:.1} ", scale.x(at.seconds), scale.y(bytes(&at.stats)));
-    let points: String = samples.iter().map(point).collect();
-    let area = format!(r#"<polygon points="{LEFT},{BOTTOM} {points}{RIGHT},{BOTTOM}"/>"#);
-    format!(r#"<g class="{class}">{area}<polyline points="{points}"/></g>"#)
+    samples
+        .iter()
+        .step_by(1 + samples.len() / MOST_POINTS)
+        .chain(samples.last())
+        .map(point)
+        .collect()
 }
 
 fn rule(y: f64, class: &str) -> String {

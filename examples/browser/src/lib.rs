@@ -37,9 +37,7 @@ async fn choose_platform() -> &'static str {
             ("wgpu", Tone::Plain, "Using WebGPU, on a software adapter.".into())
         }
         Ok(_) => ("wgpu", Tone::Plain, "Using WebGPU.".into()),
-        Err(why) => {
-            ("cpu", Tone::Warning, format!("Using the CPU. WebGPU is not available: {why}."))
-        }
+        Err(why) => ("cpu", Tone::Warning, format!("Using the CPU: {why}.")),
     };
     page::say("device", tone, &note);
     platform

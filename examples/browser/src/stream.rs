@@ -13,7 +13,7 @@ pub async fn verify(
     timeline: &Timeline,
 ) -> Result<()> {
     // From the file by itself, so that no fault on the way to the device can cancel out.
-    timeline.begin("read");
+    timeline.begin("read file");
     let mut expected = Vec::new();
     for entry in checkpoint.entries() {
         expected.push(entry.checksum().await?);

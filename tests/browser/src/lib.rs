@@ -46,6 +46,13 @@ fn shared_cases() -> impl Iterator<Item = Case> {
     tensorferry_conformance::cases().filter(|case| !case.is_exhaustive())
 }
 
+/// Sends panics and logged errors to the console, where `index.html` fails the case for them.
+#[wasm_bindgen(start)]
+pub fn start() -> Result<(), JsError> {
+    console_error_panic_hook::set_once();
+    console_log::init_with_level(log::Level::Error).map_err(|why| JsError::new(&why.to_string()))
+}
+
 /// The cases for `wgpu` or `cpu`.
 #[wasm_bindgen]
 pub fn case_names(platform: &str) -> Vec<String> {
@@ -56,7 +63,6 @@ pub fn case_names(platform: &str) -> Vec<String> {
 /// Runs a case, and returns what the device lacks for it, if anything.
 #[wasm_bindgen]
 pub async fn run_case(platform: &str, name: &str) -> Result<Option<String>, JsError> {
-    console_error_panic_hook::set_once();
     let options = Options::new().device(platform);
     if let Some(case) = own_cases(platform).find(|case| case.name() == name) {
         return Ok((case.run)(options).await.map(|()| None)?);
