@@ -73,7 +73,7 @@ pub fn hold_one_verdict() -> Patch {
         }
         let verdict = JsFuture::from(Promise::from(pop()));
         let delayed = async {
-            TimeoutFuture::new(300).await;
+            TimeoutFuture::new(1000).await;
             verdict.await
         };
         future_to_promise(delayed).into()

@@ -84,10 +84,12 @@ async fn what_the_card_cannot_hold_fails_and_the_device_goes_on(options: Options
 async fn a_slow_verdict_is_waited_for(options: Options) -> Result<()> {
     let device = tensorferry::open(options).await?;
     let (tensor, bytes) = noisy(&device, KIB, 1).await?;
+    holds(&tensor, &bytes).await?;
     let _patch = hold_one_verdict();
     // The download ends first, and cannot be retired before this.
     let _earlier = device.zeros(DType::U8, [KIB]).await?;
-    holds(&tensor, &bytes).await
+    assert_eq!(tensor.to_bytes().await?, bytes);
+    Ok(())
 }
 
 async fn the_browsers_compile_error_fails_each_launch(options: Options) -> Result<()> {
