@@ -117,9 +117,7 @@ def with_numpy(ferry: Ferry) -> int:
     frozen = array.copy()
     frozen.flags.writeable = False
     copy = np.from_dlpack(ferry.give(ferry.take(frozen), False))
-    check(
-        not np.shares_memory(copy, frozen) and bool((copy == frozen).all()), "read-only is copied"
-    )
+    check(not np.shares_memory(copy, frozen) and bool((copy == frozen).all()), "read-only is copied")
     del array
     check(watch() is not None, "the import keeps the array")
     del back, copy
@@ -128,9 +126,7 @@ def with_numpy(ferry: Ferry) -> int:
 
 
 def with_torch(ferry: Ferry, torch: Any) -> int:
-    names = (
-        "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64"
-    )
+    names = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64"
     names += " complex64 complex128 float8_e4m3fn float8_e5m2 float8_e8m0fnu"
     names += " float8_e4m3fnuz float8_e5m2fnuz"
 

@@ -84,11 +84,11 @@ async fn what_the_card_cannot_hold_fails_and_the_device_goes_on(options: Options
 async fn a_slow_verdict_is_waited_for(options: Options) -> Result<()> {
     let device = tensorferry::open(options).await?;
     let (tensor, bytes) = noisy(&device, KIB, 1).await?;
-    holds(&tensor, &bytes).await?;
+    tensor.ready().await?;
     let _patch = hold_one_verdict();
-    // The download ends first, and cannot be retired before this.
+    // The swap ends first, and its task has to wait until this is retired.
     let _earlier = device.zeros(DType::U8, [KIB]).await?;
-    assert_eq!(tensor.to_bytes().await?, bytes);
+    assert_eq!(tensor.swap_out().await?.as_bytes(), bytes);
     Ok(())
 }
 
