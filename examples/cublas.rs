@@ -28,10 +28,7 @@ fn weights(layer: usize) -> Vec<f32> {
 fn main() -> Result<(), Box<dyn Error>> {
     // cudarc would panic where there is no driver.
     tensorferry::open(Options::new().device("cuda")).wait()?;
-    let context = match std::env::args().any(|argument| argument == "--own-context") {
-        true => CudaContext::new_non_primary(0, 0)?,
-        false => CudaContext::new(0)?,
-    };
+    let context = CudaContext::new(0)?;
     let own_stream = context.new_stream()?;
     let blas = CudaBlas::new(own_stream.clone())?;
 
@@ -60,7 +57,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut expected = input;
     let rotation = PASSES * (1..=LAYERS).sum::<usize>() % WIDTH;
     expected.chunks_mut(WIDTH).for_each(|column| column.rotate_right(rotation));
-    if x.to_vec::<f32>().wait()? != expected {
+    let through_cudarc =
+        context.default_stream().clone_dtoh(&view::<f32>(&x.lend(&stream).wait()?)?)?;
+    if through_cudarc != expected || x.to_vec::<f32>().wait()? != expected {
         return Err("the result is wrong".into());
     }
     let stats = device.stats();

@@ -86,6 +86,7 @@ impl Renderer {
             format,
             usage: wgpu::TextureUsages::RENDER_ATTACHMENT | wgpu::TextureUsages::COPY_SRC,
             view_formats: &[],
+            texture_binding_view_dimension: None,
         });
         let trace = Kernel::new("trace").with(Source::new(SHADERS, "trace"));
         Ok(Self { gpu, queue, pipeline, target, trace })

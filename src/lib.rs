@@ -29,10 +29,16 @@
 //! | `safetensors` | safetensors files, sharded sets and model folders |
 //! | `npy`, `npz` | NumPy's arrays and archives |
 //! | `tensorproto` | TensorFlow's `TensorProto`, as a file or a message |
+//! | `dlpack` | exchanging tensors with NumPy, PyTorch and others |
+//! | `wgpu-31` | `wgpu::wgpu_31`: an application's own device and buffers, as that version's types |
+//! | `cudarc-0_19` | `cuda::cudarc_0_19`: its own context, streams and slices, as that version's types |
 //! | `conformance` | each backend's kernels for the conformance suite |
 //!
-//! All but the last are on by default.
+//! All but the last three are on by default. The features `wgpu` and `cuda` promise no version of
+//! wgpu or cudarc. `half` 2 and `bytemuck` 1 are part of the interface.
 
+#[cfg(feature = "dlpack")]
+pub mod dlpack;
 #[cfg(feature = "_files")]
 mod formats;
 
@@ -46,7 +52,17 @@ pub use tensorferry_backend_cpu as cpu;
 pub use tensorferry_backend_cuda as cuda;
 #[cfg(feature = "wgpu")]
 pub use tensorferry_backend_wgpu as wgpu;
-pub use tensorferry_core::*;
+#[doc(inline)]
+pub use tensorferry_core::{
+    Advice, Budget, ByteSize, Capabilities, Completion, Computation, ComputationBuilder,
+    ComputeStream, DType, Device, DeviceBuffer, DeviceId, DeviceInfo, DeviceKind, DeviceSlice,
+    Direction, Element, Error, ErrorKind, GIB, Holder, HostGuard, HostSlice, HostTensor, IntoGrid,
+    IntoShape, KIB, Kernel, Launch, LaunchArgument, LaunchContext, Lease, Loan, MAX_TREE_DEPTH,
+    MIB, MaybeSend, MaybeSync, MemoryInfo, Options, Pack, Parameter, PlatformId, Registry, Result,
+    Scalar, ScalarSlot, Selector, Shape, Shortage, Side, Slot, Source, Stats, StepBuilder, Survey,
+    Tensor, TensorMut, Trace, Tree, Tuple, TupleElement, Unavailable, Variable, VariableSlot,
+    backend, bf16, crc32c, crc32c_combine, f16, transfer,
+};
 
 /// Opens a device of one of the enabled backends. See [`Registry::open`] for how it is chosen.
 pub fn open(options: Options) -> Completion<'static, Device> {
@@ -88,6 +104,11 @@ fn built_in() -> Registry {
     registry
 }
 
-#[cfg(all(doctest, feature = "safetensors"))]
-#[doc = include_str!("../README.md")]
-struct ReadmeExamples;
+/// The manual's examples are tests.
+#[cfg(all(doctest, feature = "cpu", feature = "wgpu", feature = "cuda", feature = "safetensors"))]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/guide.md")]
+    struct Guide;
+}

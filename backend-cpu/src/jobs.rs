@@ -5,8 +5,9 @@
 //! For each function: the host can address the spans, and nothing accesses them in conflict while
 //! the job runs.
 
+use tensorferry_core::__private::pack;
 use tensorferry_core::backend::{Argument, Span, run_user_code};
-use tensorferry_core::{MaybeSend, Result, crc32c, pack};
+use tensorferry_core::{MaybeSend, Result, crc32c};
 
 use crate::Source;
 

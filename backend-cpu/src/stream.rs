@@ -2,10 +2,11 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::task::Poll;
 use std::thread::JoinHandle;
 
+use tensorferry_core::__private::pack;
+use tensorferry_core::Result;
 use tensorferry_core::backend::{
     Argument, Event, Executor, Instant, Program, Signal, Span, Stream, Timestamp,
 };
-use tensorferry_core::{Result, pack};
 
 use crate::Source;
 use crate::jobs::{self, Job};

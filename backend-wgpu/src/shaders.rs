@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use tensorferry_core::backend::{ALIGNMENT, CrcPlan, Span};
+use tensorferry_core::__private::CrcPlan;
+use tensorferry_core::backend::{ALIGNMENT, Span};
 use tensorferry_core::{GIB, Result};
 use wgpu::{BufferUsages, CommandEncoder, ComputePipeline};
 

@@ -2,7 +2,7 @@ use std::fmt;
 use std::panic::AssertUnwindSafe;
 
 use futures_lite::FutureExt;
-use tensorferry_core::Error;
+use tensorferry_core::__private::panic_error;
 use tensorferry_core::backend::BoxFuture;
 
 use crate::Subject;
@@ -44,7 +44,7 @@ impl Case {
             Ok(Ok(())) => Outcome::Passed,
             Ok(Err(Stop::Failed(why))) => Outcome::Failed(why),
             Ok(Err(Stop::Unsupported(lack))) => Outcome::Unsupported(lack.into()),
-            Err(panic) => Outcome::Failed(Error::from_panic("the case", &*panic).to_string()),
+            Err(panic) => Outcome::Failed(panic_error("the case", &*panic).to_string()),
         }
     }
 

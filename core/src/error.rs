@@ -201,13 +201,13 @@ impl Error {
         Arc::make_mut(&mut self.0).direction = Some(direction);
         self.context(format_args!("{direction} copy failed"))
     }
+}
 
-    /// Turns what a panic carried into an error that says who panicked.
-    pub fn from_panic(who: &str, payload: &(dyn std::any::Any + Send)) -> Self {
-        let text = payload.downcast_ref::<String>().map(String::as_str);
-        let text = text.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        Self::new(ErrorKind::Backend, format!("{who} panicked: {text}"))
-    }
+/// Turns what a panic carried into an error that says who panicked.
+pub fn panic_error(who: &str, payload: &(dyn std::any::Any + Send)) -> Error {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    let text = text.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    Error::new(ErrorKind::Backend, format!("{who} panicked: {text}"))
 }
 
 impl fmt::Debug for Error {

@@ -37,8 +37,7 @@ mod file;
 mod launch;
 mod memory;
 mod order;
-#[doc(hidden)]
-pub mod pack;
+mod pack;
 mod portable;
 mod registry;
 mod shape;
@@ -54,8 +53,6 @@ pub use backend::{
 pub use crc::{crc32c, crc32c_combine};
 pub use device::{Budget, ComputeStream, Device, Options, Selector, Survey, Unavailable};
 pub use error::{Direction, Error, ErrorKind, Holder, Result, Shortage};
-#[doc(hidden)]
-pub use file::read_exact_at;
 pub use half::{bf16, f16};
 pub use launch::{
     Computation, ComputationBuilder, IntoGrid, Kernel, Launch, LaunchArgument, LaunchContext,
@@ -74,3 +71,17 @@ pub use tensor::{
 pub use trace::Trace;
 pub use transfer::Source;
 pub use units::{ByteSize, GIB, KIB, MIB};
+
+/// For the other crates of tensorferry, which pin this one's version. It may change in any release.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::backend::simulation::{Background, Scheduler, Watcher};
+    pub use crate::crc::CrcPlan;
+    pub use crate::error::panic_error;
+    pub use crate::file::read_exact_at;
+    pub use crate::tensor::for_files::{completion_on, reserve, rows_of};
+
+    pub mod pack {
+        pub use crate::pack::{Job, Scheme, Step, TILE, UNIT};
+    }
+}

@@ -20,7 +20,10 @@ pub fn export(tensor: TensorMut, stream: &ComputeStream) -> Completion<'static, 
 /// # Safety
 ///
 /// The receiver does not write it. PyTorch, for one, ignores the mark.
-pub unsafe fn export_shared(tensor: &Tensor, stream: &ComputeStream) -> Completion<'static, ManagedTensor> {
+pub unsafe fn export_shared(
+    tensor: &Tensor,
+    stream: &ComputeStream,
+) -> Completion<'static, ManagedTensor> {
     describe(tensor.lend(stream))
 }
 
@@ -28,7 +31,8 @@ fn describe(loan: Completion<'static, Loan<'static>>) -> Completion<'static, Man
     Completion::new(async move {
         let loan = loan.await?;
         let ((device_type, device_id), dtype) = (device_of(loan.stream().device())?, loan.dtype());
-        let code = abi::code_of(dtype).ok_or_else(|| unsupported(format!("DLPack has no {dtype}")))?;
+        let code =
+            abi::code_of(dtype).ok_or_else(|| unsupported(format!("DLPack has no {dtype}")))?;
         if device_type == abi::CPU {
             loan.ready().await?;
         }

@@ -28,7 +28,9 @@ pub fn import(managed: ManagedTensor, stream: &ComputeStream) -> Completion<'sta
         });
         if !is_here && !is_on_host {
             let ((kind, id), own) = (place, device.id());
-            return Err(unsupported(format!("a tensor on DLPack device {id} of type {kind} is not on {own}")));
+            return Err(unsupported(format!(
+                "a tensor on DLPack device {id} of type {kind} is not on {own}"
+            )));
         }
         let start = NonNull::new(std::ptr::with_exposed_provenance_mut(address as usize));
         let start = start.ok_or_else(|| invalid("its data is null"))?;
@@ -42,15 +44,21 @@ pub fn import(managed: ManagedTensor, stream: &ComputeStream) -> Completion<'sta
             // SAFETY: it is this device's memory, and its writes are on the stream or have ended.
             unsafe { stream.adopt(region, dtype, shape) }
         } else if is_on_host {
-            // SAFETY: nothing writes it, and the region keeps it.
-            device.upload_bytes(unsafe { region.span().host_bytes() }, dtype, shape).await
+            let span = region.span();
+            // SAFETY: nothing writes it, and the span keeps it.
+            device.upload_bytes(unsafe { span.host_bytes() }, dtype, shape).await
         } else {
             copy_on_device(region, dtype, shape, &stream).await
         }
     })
 }
 
-async fn copy_on_device(region: Region, dtype: DType, shape: Shape, stream: &ComputeStream) -> Result<Tensor> {
+async fn copy_on_device(
+    region: Region,
+    dtype: DType,
+    shape: Shape,
+    stream: &ComputeStream,
+) -> Result<Tensor> {
     let mut copy = stream.device().alloc(dtype, shape).await?;
     let (loan, src) = (copy.lend_mut(stream).await?, region.span());
     let dst = loan.span().expect("the tensor is not empty").part(0, src.size());
@@ -77,21 +85,36 @@ impl Found {
     fn in_tensor(managed: &ManagedTensor) -> Result<Self> {
         let (tensor, flags) = managed.description()?;
         let Description { code, bits, lanes, rank, .. } = tensor;
-        let is_it = |dtype: &&DType| abi::code_of(**dtype) == Some(code) && dtype.bits() == u64::from(bits);
+        let is_it =
+            |dtype: &&DType| abi::code_of(**dtype) == Some(code) && dtype.bits() == u64::from(bits);
         let is_padded = bits < 8 && flags & abi::PADS_NARROW_ELEMENTS != 0;
-        let dtype = *DType::ALL.iter().find(is_it).filter(|_| lanes == 1 && !is_padded).ok_or_else(|| {
-            let padded = if is_padded { ", padded to bytes" } else { "" };
-            unsupported(format!("no dtype is DLPack's code {code} with {bits} bits and {lanes} lanes{padded}"))
-        })?;
+        let dtype = *DType::ALL
+            .iter()
+            .find(is_it)
+            .filter(|_| lanes == 1 && !is_padded)
+            .ok_or_else(|| {
+                let padded = if is_padded { ", padded to bytes" } else { "" };
+                unsupported(format!(
+                    "no dtype is DLPack's code {code} with {bits} bits and {lanes} lanes{padded}"
+                ))
+            })?;
         let rank = usize::try_from(rank).ok().filter(|&rank| rank <= Shape::MAX_RANK);
-        let rank = rank.ok_or_else(|| invalid(format_args!("its rank is not within 0 and {}", Shape::MAX_RANK)))?;
-        // SAFETY: each of the two lists is null, or has a number for each dimension.
-        let list = |first: *mut i64| (rank > 0 && !first.is_null()).then(|| unsafe { std::slice::from_raw_parts(first, rank) });
-        let dims = list(tensor.shape).or((rank == 0).then_some(&[])).ok_or_else(|| invalid("its shape is null"))?;
+        let rank = rank.ok_or_else(|| {
+            invalid(format_args!("its rank is not within 0 and {}", Shape::MAX_RANK))
+        })?;
+        let list = |first: *mut i64| {
+            let is_there = rank > 0 && !first.is_null();
+            // SAFETY: each of the two lists is null, or has a number for each dimension.
+            is_there.then(|| unsafe { std::slice::from_raw_parts(first, rank) })
+        };
+        let dims = list(tensor.shape)
+            .or((rank == 0).then_some(&[]))
+            .ok_or_else(|| invalid("its shape is null"))?;
         let shape = Shape::new(dims)?;
 
         // The stride of a dimension with one element, or of an empty tensor, is never used.
-        let strides = list(tensor.strides).filter(|_| shape.element_count() > 0).unwrap_or_default();
+        let strides =
+            list(tensor.strides).filter(|_| shape.element_count() > 0).unwrap_or_default();
         let mut pairs = strides.iter().zip(row_major_strides(dims)).zip(dims);
         if pairs.any(|((&stride, row_major), &dim)| dim > 1 && stride != row_major) {
             return Err(unsupported(format!(
@@ -100,7 +123,7 @@ impl Found {
         }
         let address = (tensor.data.expose_provenance() as u64).checked_add(tensor.byte_offset);
         Ok(Self {
-            size: (shape.element_count() * dtype.bits()).div_ceil(8),
+            size: shape.size_as(dtype),
             address: address.ok_or_else(|| invalid("its byte offset overflows"))?,
             place: (tensor.device_type, tensor.device_id),
             is_read_only: flags & abi::READ_ONLY != 0,
@@ -111,7 +134,9 @@ impl Found {
 
     fn can_be_shared(&self) -> bool {
         let alignment = (self.dtype.bits() / 8).clamp(COPY_ALIGNMENT, 8);
-        !self.is_read_only && self.address.is_multiple_of(alignment) && self.size.is_multiple_of(COPY_ALIGNMENT)
+        !self.is_read_only
+            && self.address.is_multiple_of(alignment)
+            && self.size.is_multiple_of(COPY_ALIGNMENT)
     }
 }
 

@@ -77,8 +77,11 @@ impl ManagedTensor {
                 std::mem::forget(self);
                 pointer.cast()
             }
-            // SAFETY: the structure is valid while `self` lives.
-            Form::Legacy(pointer) => Self::new(unsafe { pointer.as_ref() }.tensor, 0, self).into_raw(),
+            Form::Legacy(pointer) => {
+                // SAFETY: the structure is valid while `self` lives.
+                let tensor = unsafe { pointer.as_ref() }.tensor;
+                Self::new(tensor, 0, self).into_raw()
+            }
         }
     }
 
@@ -86,7 +89,9 @@ impl ManagedTensor {
     pub fn into_legacy_raw(self) -> Result<NonNull<c_void>> {
         let (tensor, flags) = self.description()?;
         if flags & (abi::READ_ONLY | abi::PADS_NARROW_ELEMENTS) != 0 {
-            return Err(unsupported("before version 1.0, DLPack has no read-only or padded tensors".into()));
+            return Err(unsupported(
+                "before version 1.0, DLPack has no read-only or padded tensors".into(),
+            ));
         }
         let deleter = Some(Boxed::<Legacy, Self>::delete as _);
         Ok(Boxed::leak(Legacy { tensor, context: null_mut(), deleter }, self).cast())
@@ -100,7 +105,9 @@ impl ManagedTensor {
                 Form::Legacy(pointer) => Ok((pointer.as_ref().tensor, 0)),
                 Form::Versioned(pointer) => match (*pointer.as_ptr()).version {
                     [1, _] => Ok((pointer.as_ref().tensor, pointer.as_ref().flags)),
-                    [major, minor] => Err(unsupported(format!("DLPack {major}.{minor} is not version 1"))),
+                    [major, minor] => {
+                        Err(unsupported(format!("DLPack {major}.{minor} is not version 1")))
+                    }
                 },
             }
         }
@@ -112,8 +119,12 @@ impl Drop for ManagedTensor {
         // SAFETY: this is the owner. The deleter keeps its place in every version.
         unsafe {
             match self.0 {
-                Form::Versioned(pointer) => (*pointer.as_ptr()).deleter.map(|run| run(pointer.as_ptr())),
-                Form::Legacy(pointer) => (*pointer.as_ptr()).deleter.map(|run| run(pointer.as_ptr())),
+                Form::Versioned(pointer) => {
+                    (*pointer.as_ptr()).deleter.map(|run| run(pointer.as_ptr()))
+                }
+                Form::Legacy(pointer) => {
+                    (*pointer.as_ptr()).deleter.map(|run| run(pointer.as_ptr()))
+                }
             };
         }
     }

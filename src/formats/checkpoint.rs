@@ -3,6 +3,8 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use tensorferry_core::__private::completion_on;
+
 use super::blob::Blob;
 use super::progress::Meter;
 use super::remote::Remote;
@@ -150,7 +152,7 @@ impl Checkpoint {
         callback: impl FnMut(Progress) + MaybeSend + 'a,
     ) -> Completion<'a, BTreeMap<String, Tensor>> {
         let (checkpoint, device) = (self.clone(), device.clone());
-        device.clone().completion(async move {
+        completion_on(&device.clone(), async move {
             let (entries, mut meter) =
                 (checkpoint.entries(), Meter::new(checkpoint.size(), callback));
             let tensors = loading::load(&device, entries, &mut meter).await?;

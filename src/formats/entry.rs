@@ -2,6 +2,8 @@ use std::fmt;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
+use tensorferry_core::__private::{completion_on, rows_of};
+
 use super::content::Content;
 use super::loading;
 use super::progress::Meter;
@@ -49,14 +51,14 @@ impl Entry {
     /// Of safetensors, and of an `.npy` file in C order, loading it reads only those bytes.
     pub fn rows(&self, rows: impl RangeBounds<u64>) -> Result<Self> {
         let (shape, bytes) =
-            self.shape.rows_as(self.dtype, rows).map_err(|error| self.blame(error))?;
+            rows_of(self.dtype, &self.shape, rows).map_err(|error| self.blame(error))?;
         Ok(Self { shape, offset: self.offset + bytes.start, ..self.clone() })
     }
 
     /// Copies this tensor, as [`Device::load`] does, and gives it its [name](Tensor::set_name).
     pub fn load(&self, device: &Device) -> Completion<'static, Tensor> {
         let (entries, device) = ([self.clone()], device.clone());
-        device.clone().completion(async move {
+        completion_on(&device.clone(), async move {
             let mut meter = Meter::new(entries[0].size(), |_| {});
             Ok(loading::load(&device, &entries, &mut meter).await?.swap_remove(0))
         })

@@ -7,9 +7,11 @@ use std::io;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use tensorferry_core::__private::read_exact_at;
+
 use super::io_failed;
 use crate::backend::HAS_THREADS;
-use crate::{Result, Source, read_exact_at};
+use crate::{Result, Source};
 
 /// Kernels stamp files by a coarse clock, so a write within one tick of the last leaves no trace.
 const CLOCK_TICK: Duration = Duration::from_millis(20);

@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures_lite::future::yield_now;
 
+use tensorferry_core::__private::reserve;
+
 use super::blob::Blob;
 use super::content::{Content, PIECE};
 use super::progress::Meter;
@@ -55,7 +57,7 @@ async fn load_in_pieces(
     buffer: &mut Vec<u8>,
     meter: &mut Meter<'_>,
 ) -> Result<Tensor> {
-    let mut tensor = device.reserve(entry.dtype, &entry.shape).await?;
+    let mut tensor = reserve(device, entry.dtype, &entry.shape).await?;
     let (mut pieces, mut offset) = (entry.content.pieces(entry.range()), 0);
     while let Some(piece) = pieces.next(buffer).await? {
         tensor.write_bytes(offset, piece).await?;

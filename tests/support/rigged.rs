@@ -259,7 +259,7 @@ unsafe impl Stream for RiggedStream {
         self.run(Call::Launch, |stream| unsafe { stream.launch(program, grid, arguments) })
     }
 
-    unsafe fn run_codec(&mut self, job: &tensorferry::pack::Job) -> Result<()> {
+    unsafe fn run_codec(&mut self, job: &tensorferry_core::__private::pack::Job) -> Result<()> {
         self.run(Call::Codec, |stream| unsafe { stream.run_codec(job) })
     }
 

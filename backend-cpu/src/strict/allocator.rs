@@ -8,7 +8,7 @@ use std::panic::Location;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use tensorferry_core::backend::simulation::Watcher;
+use tensorferry_core::__private::Watcher;
 use tensorferry_core::backend::{
     AddressSpace, Allocator, HostAllocator, MemoryKind, Region, RegionOwner, Span,
 };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tensorferry_core::backend::simulation::Scheduler;
+use tensorferry_core::__private::Scheduler;
 use tensorferry_core::backend::{
     Argument, BoxFuture, Executor, KernelSource, MemoryKind, Platform, Program, Stream,
 };

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tensorferry_core::backend::simulation::{Background, Scheduler};
+use tensorferry_core::__private::{Background, Scheduler};
 use tensorferry_core::backend::{Allocator, Event, Instant, Signal};
 
 use super::accesses::{Operation, overlap};

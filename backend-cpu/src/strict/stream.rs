@@ -4,10 +4,11 @@ use std::any::Any;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
+use tensorferry_core::__private::pack;
+use tensorferry_core::Result;
 use tensorferry_core::backend::{
     Argument, COPY_ALIGNMENT, Event, Executor, Piece, Program, Signal, Span, Stream, TensorArgument,
 };
-use tensorferry_core::{Result, pack};
 
 use super::accesses::{Access, Operation};
 use super::allocator::{Poison, plain};

@@ -162,9 +162,8 @@ fn a_ragged_unequal_or_overlapping_copy_breaks_the_contract() {
     let bench = Bench::new();
     let (device, host) = (bench.span(MemoryKind::Device), bench.span(MemoryKind::Pinned));
     // SAFETY: none. The offset is not aligned, and the card refuses this.
-    assert!(
-        unsafe { bench.stream().copy_to_device(&host.part(0, 8), &device.part(2, 8)) }.is_err()
-    );
+    let copied = unsafe { bench.stream().copy_to_device(&host.part(0, 8), &device.part(2, 8)) };
+    assert!(copied.is_err());
     bench.assert_found(ViolationKind::Contract, &["offset 2", "aligned to 4"]);
     for (dst, why) in [(device.part(0, 4), "from 8 bytes to 4"), (device.part(68, 8), "also given")]
     {

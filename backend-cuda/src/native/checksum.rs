@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys::CUstream;
-use tensorferry_core::backend::{CrcPlan, Span};
+use tensorferry_core::__private::CrcPlan;
+use tensorferry_core::backend::Span;
 use tensorferry_core::{Error, ErrorKind, Result};
 
 use super::built_in::{self, BuiltIn, THREADS};

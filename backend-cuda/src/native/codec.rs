@@ -4,8 +4,8 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUstream;
+use tensorferry_core::__private::pack::{Job, Step};
 use tensorferry_core::Result;
-use tensorferry_core::pack::{Job, Step};
 
 use super::built_in::{self, BuiltIn};
 use super::context::Context;

@@ -6,10 +6,11 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
+use tensorferry_core::__private::pack;
 use tensorferry_core::backend::{
     Advice, Argument, Event, Executor, Piece, Program, Signal, Span, Stream, Timestamp,
 };
-use tensorferry_core::{Direction, Error, ErrorKind, Result, pack};
+use tensorferry_core::{Direction, Error, ErrorKind, Result};
 
 use super::checksum::Checksum;
 use super::clock::Clock;

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
 use tensorferry_backend_cpu as cpu;
+use tensorferry_core::__private::pack;
 use tensorferry_core::backend::{
     Allocator, Argument, BoxFuture, Event, Executor, HostAllocator, KernelSource, MemoryKind,
     Piece, Platform, Program, Region, Signal, Span, Stream,
@@ -16,7 +17,7 @@ use tensorferry_core::backend::{
 use tensorferry_core::transfer::TransferManager;
 use tensorferry_core::{
     Capabilities, DeviceInfo, Error, ErrorKind, Kernel, MIB, MemoryInfo, PlatformId, Registry,
-    Result, pack,
+    Result,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -164,10 +165,12 @@ unsafe impl Allocator for Broken<(MemoryKind, OnceLock<Region>)> {
     }
 }
 
+type Launch = (Arc<dyn Program>, [u32; 3], Vec<Argument>);
+
 struct Queue {
     inner: Box<dyn Stream>,
     /// A launch that is queued only after the next event.
-    late: Option<(Arc<dyn Program>, [u32; 3], Vec<Argument>)>,
+    late: Option<Launch>,
 }
 
 impl Broken<Queue> {

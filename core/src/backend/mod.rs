@@ -12,8 +12,7 @@ mod platform;
 mod program;
 mod region;
 mod signal;
-#[doc(hidden)]
-pub mod simulation;
+pub(crate) mod simulation;
 mod user_code;
 
 pub use adapter::{AllocatorAdapter, ApplicationAllocator};
@@ -31,5 +30,4 @@ pub use user_code::run_user_code;
 pub(crate) use user_code::{check_may_wait, is_in_user_code, wake};
 pub use web_time::Instant;
 
-pub use crate::crc::CrcPlan;
 pub use crate::portable::{BoxFuture, HAS_THREADS};

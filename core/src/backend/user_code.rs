@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::task::Waker;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, panic_error};
 
 thread_local! {
     static RUNNING: Cell<Option<&'static str>> = const { Cell::new(None) };
@@ -18,7 +18,7 @@ pub fn run_user_code<T>(who: &'static str, code: impl FnOnce() -> Result<T>) -> 
     let outer = RUNNING.replace(Some(who));
     let outcome = catch_unwind(AssertUnwindSafe(code));
     RUNNING.set(outer);
-    outcome.unwrap_or_else(|panic| Err(Error::from_panic(who, &*panic)))
+    outcome.unwrap_or_else(|panic| Err(panic_error(who, &*panic)))
 }
 
 pub(crate) fn is_in_user_code() -> bool {

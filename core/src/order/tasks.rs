@@ -15,7 +15,7 @@ use parking_lot::{Condvar, Mutex};
 use super::{Completion, threads};
 use crate::backend::simulation::{Background, Scheduler};
 use crate::backend::wake;
-use crate::error::{Error, Result};
+use crate::error::{Result, panic_error};
 use crate::portable::MaybeSend;
 
 /// A device's two executors. Callbacks have their own, so one that blocks holds up no transfer.
@@ -59,7 +59,7 @@ impl Tasks {
 
 async fn catching<T>(who: &str, future: impl Future<Output = Result<T>>) -> Result<T> {
     let outcome = AssertUnwindSafe(future).catch_unwind().await;
-    outcome.unwrap_or_else(|panic| Err(Error::from_panic(who, &*panic)))
+    outcome.unwrap_or_else(|panic| Err(panic_error(who, &*panic)))
 }
 
 /// On drop, lets every task finish and ends the threads.

@@ -2,6 +2,7 @@ use std::fmt;
 
 use smallvec::SmallVec;
 
+use super::DType;
 use crate::error::{Error, Result};
 
 /// The dimensions of a contiguous, row-major tensor.
@@ -60,6 +61,11 @@ impl Shape {
     /// The number of elements.
     pub fn element_count(&self) -> u64 {
         self.0.iter().product()
+    }
+
+    /// The bytes of a tensor with this shape and `dtype`, without padding.
+    pub fn size_as(&self, dtype: DType) -> u64 {
+        (self.element_count() * dtype.bits()).div_ceil(8)
     }
 
     /// The same shape with no more rows than it had.

@@ -17,7 +17,7 @@ impl Layout {
     }
 
     pub fn size(&self) -> u64 {
-        (self.shape.element_count() * self.dtype.bits()).div_ceil(8)
+        self.shape.size_as(self.dtype)
     }
 
     pub fn check_element<T: Element>(&self) -> Result<()> {

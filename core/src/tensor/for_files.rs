@@ -9,39 +9,27 @@ use crate::order::Completion;
 use crate::portable::MaybeSend;
 use crate::shape::{DType, IntoShape, Layout, Shape};
 
-impl Device {
-    /// As [`Completion::new`], with a callback that takes its turn among this device's.
-    #[doc(hidden)]
-    pub fn completion<'a, T>(
-        &self,
-        future: impl Future<Output = Result<T>> + MaybeSend + 'a,
-    ) -> Completion<'a, T> {
-        self.lazily(future)
-    }
-
-    /// A tensor to write in pieces, placed as [`load`](Self::load) places one.
-    #[doc(hidden)]
-    pub fn reserve(&self, dtype: DType, shape: impl IntoShape) -> Completion<'static, TensorMut> {
-        let (device, layout) = (self.clone(), Layout::new(dtype, shape));
-        self.lazily(async move {
-            let value = Value::blank(device, layout?);
-            value.storage.reserve().await?;
-            Ok(TensorMut(Tensor::new(value)))
-        })
-    }
+/// As [`Completion::new`], with a callback that takes its turn among the device's.
+pub fn completion_on<'a, T>(
+    device: &Device,
+    future: impl Future<Output = Result<T>> + MaybeSend + 'a,
+) -> Completion<'a, T> {
+    device.lazily(future)
 }
 
-impl Shape {
-    /// The bytes of a tensor with this shape.
-    #[doc(hidden)]
-    pub fn size_as(&self, dtype: DType) -> u64 {
-        Layout { dtype, shape: self.clone() }.size()
-    }
+/// A tensor to write in pieces, placed as [`Device::load`] places one.
+pub async fn reserve(device: &Device, dtype: DType, shape: impl IntoShape) -> Result<TensorMut> {
+    let value = Value::blank(device.clone(), Layout::new(dtype, shape)?);
+    value.storage.reserve().await?;
+    Ok(TensorMut(Tensor::new(value)))
+}
 
-    /// The shape that [`Tensor::rows`] gives, and where those bytes lie.
-    #[doc(hidden)]
-    pub fn rows_as(&self, dtype: DType, rows: impl RangeBounds<u64>) -> Result<(Self, Range<u64>)> {
-        let (layout, bytes) = Layout { dtype, shape: self.clone() }.rows(rows)?;
-        Ok((layout.shape, bytes))
-    }
+/// The shape that [`Tensor::rows`] gives, and where those bytes lie.
+pub fn rows_of(
+    dtype: DType,
+    shape: &Shape,
+    rows: impl RangeBounds<u64>,
+) -> Result<(Shape, Range<u64>)> {
+    let (layout, bytes) = Layout::new(dtype, shape)?.rows(rows)?;
+    Ok((layout.shape, bytes))
 }

@@ -22,7 +22,7 @@ macro_rules! layout_accessors {
 
 mod create;
 mod debug;
-mod for_files;
+pub(crate) mod for_files;
 mod foreign;
 mod hints;
 mod host;
