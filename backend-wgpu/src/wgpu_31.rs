@@ -31,12 +31,14 @@ pub fn open(
 ) -> Completion<'static, Device> {
     let (context, mut registry) = (Context::shared(device.clone(), queue.clone()), Registry::new());
     Completion::new(async move {
-        if context.limits.max_compute_workgroups_per_dimension == 0 {
-            return Err(Error::new(
+        // Limits do not tell: a GL 3.3 device has nonzero ones, and no compute shaders.
+        let source = wgpu::ShaderSource::Wgsl("@compute @workgroup_size(1) fn main() {}".into());
+        context.catching(|| Ok(context.pipeline(source, None, None))).map_err(|error| {
+            Error::new(
                 ErrorKind::Unsupported,
-                "the wgpu device's limits allow no compute shaders",
-            ));
-        }
+                format!("the wgpu device runs no compute shaders: {error}"),
+            )
+        })?;
         crate::register_with(&mut registry, Shared(context))?;
         registry.open(options.device(PlatformId::WGPU)).await
     })

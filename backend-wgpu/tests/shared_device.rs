@@ -114,6 +114,16 @@ fn the_applications_handlers_stay_its_own(app: &App) {
     assert_eq!(app.heard().len(), 1);
 }
 
+fn a_device_without_compute_shaders_is_refused(app: &App) {
+    let required_limits = wgpu::Limits::downlevel_webgl2_defaults();
+    let wanted = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
+    let (gpu, queue) = pollster::block_on(app.adapter.request_device(&wanted)).unwrap();
+    assert_eq!(
+        wgpu_31::open(&gpu, &queue, Options::new()).wait().unwrap_err().kind(),
+        ErrorKind::Unsupported
+    );
+}
+
 fn a_loss_is_noticed_without_the_callback(app: &App) {
     let [saved, unsaved] = [1u32, 2].map(|value| app.device.upload([value], [1]).wait().unwrap());
     saved.to_host().wait().unwrap();
@@ -166,6 +176,7 @@ fn main() -> std::process::ExitCode {
         an_adopted_buffer_is_used_in_place,
         a_buffer_that_does_not_suit_is_refused,
         the_applications_handlers_stay_its_own,
+        a_device_without_compute_shaders_is_refused,
         a_loss_is_noticed_without_the_callback,
         the_applications_callbacks_may_drop_tensors_or_panic,
         a_large_upload_lets_frames_through,
@@ -175,7 +186,10 @@ fn main() -> std::process::ExitCode {
         flags: wgpu::InstanceFlags::empty(),
         ..defaults
     });
-    let adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
+    let mut adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
+    adapters.retain(|adapter| {
+        adapter.get_downlevel_capabilities().flags.contains(wgpu::DownlevelFlags::COMPUTE_SHADERS)
+    });
     let on = |adapter: &wgpu::Adapter| {
         tests.map(|(name, test)| {
             let adapter = adapter.clone();
