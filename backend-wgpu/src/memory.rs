@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use tensorferry_core::__private::provisional;
 use tensorferry_core::backend::{Allocator, Region, RegionOwner, Span};
 use tensorferry_core::{ByteSize, Error, ErrorKind, Result};
 use wgpu::BufferUsages;
@@ -86,7 +87,7 @@ unsafe impl Allocator for DeviceAllocator {
             BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST | for_borrowers;
         let (buffer, verdict) = self.0.catching(|| Ok(create_buffer(&self.0, size, usage)))?;
         let owner = Owner { buffer, context: self.0.clone(), origin: Origin::Device };
-        Ok(verdict.into_iter().fold(Region::on_device(0, size, owner), Region::provisional))
+        Ok(verdict.into_iter().fold(Region::on_device(0, size, owner), provisional))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
 
+use tensorferry_core::__private::outcome_of;
 use tensorferry_core::backend::{Argument, Program, Signal};
 use tensorferry_core::{Error, ErrorKind, Result};
 use wgpu::{BindGroupEntry, Buffer, BufferBindingType, BufferUsages};
@@ -133,8 +134,9 @@ fn pipeline(
         Ok((layout, raw))
     });
     let ((layout, raw), late) = made.map_err(as_compile_error)?;
-    let verdict = late
-        .map(|late| later(Box::pin(async move { late.outcome().await.map_err(as_compile_error) })));
+    let verdict = late.map(|late| {
+        later(Box::pin(async move { outcome_of(&late).await.map_err(as_compile_error) }))
+    });
     Ok(Pipeline { layout, raw, verdict })
 }
 

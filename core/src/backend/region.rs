@@ -89,15 +89,6 @@ impl Region {
         self.wrapped(None, Some(watcher))
     }
 
-    /// Device memory from a driver that tells only later whether it had any, as WebGPU does. The pool
-    /// uses it once `verdict` has succeeded.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn provisional(self, verdict: Arc<Signal>) -> Self {
-        self.0.verdict.get_or_init(|| verdict);
-        self
-    }
-
     pub(crate) fn verdict(&self) -> Option<&Arc<Signal>> {
         self.0.verdict.get()
     }
@@ -124,6 +115,13 @@ impl Region {
     pub fn span(&self) -> Span {
         Span { region: self.clone(), offset: 0, size: self.size() }
     }
+}
+
+/// Marks device memory from a driver that tells only later whether it had any, as WebGPU does. The
+/// pool uses it once `verdict` has succeeded.
+pub fn provisional(region: Region, verdict: Arc<Signal>) -> Region {
+    region.0.verdict.get_or_init(|| verdict);
+    region
 }
 
 impl fmt::Debug for Region {

@@ -36,19 +36,18 @@ impl Signal {
         self.finished.notify_all();
         wakers.into_iter().for_each(super::wake);
     }
+}
 
-    /// Waits until it is finished.
-    #[doc(hidden)]
-    pub async fn outcome(&self) -> Result<()> {
-        poll_fn(|cx| {
-            let status = self.status();
-            if status.is_pending() {
-                self.wake_when_done(cx.waker());
-            }
-            status
-        })
-        .await
-    }
+/// Waits until the signal is finished.
+pub async fn outcome_of(signal: &Signal) -> Result<()> {
+    poll_fn(|cx| {
+        let status = signal.status();
+        if status.is_pending() {
+            signal.wake_when_done(cx.waker());
+        }
+        status
+    })
+    .await
 }
 
 impl Event for Signal {

@@ -12,6 +12,7 @@ use super::placement::Obstacle;
 use super::saving::Departure;
 use super::table::{EntryId, Table};
 use super::{Storage, Swap};
+use crate::backend::signal::outcome_of;
 use crate::error::{Error, ErrorKind, Result};
 use crate::order::{Operation, StreamId, yield_now};
 use crate::trace::Label;
@@ -147,7 +148,7 @@ impl Swap {
                 }
                 Obstacle::Pins(epoch) => self.wait_until(|table| table.epoch != epoch).await,
                 Obstacle::Fence(fence) => self.link.streams.wait(fence).await,
-                Obstacle::Verdict(verdict) => drop(verdict.outcome().await),
+                Obstacle::Verdict(verdict) => drop(outcome_of(&verdict).await),
                 Obstacle::Spared => yield_now().await,
             }
         }
