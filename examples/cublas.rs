@@ -66,7 +66,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!(
         "{} products are exact, with {} of weights in at most {} and {} evictions",
         PASSES * LAYERS,
-        ByteSize(layers.iter().map(|layer| layer.size()).sum()),
+        ByteSize(layers.iter().map(|layer| layer.byte_len()).sum()),
         ByteSize(stats.peak_reserved),
         stats.evictions
     );

@@ -18,10 +18,10 @@ fn check(bytes: &[u8]) -> Result<()> {
         opened => opened?,
     };
     for entry in checkpoint.entries().iter().take(4) {
-        let whole = read(entry, 0, entry.size().min(16 * KIB))?;
+        let whole = read(entry, 0, entry.byte_len().min(16 * KIB))?;
         let third = whole.len() / 3;
         assert_eq!(read(entry, third as u64, third as u64).unwrap(), whole[third..2 * third]);
-        if whole.len() as u64 == entry.size() {
+        if whole.len() as u64 == entry.byte_len() {
             write_and_read_back(entry, &whole);
         }
     }
@@ -40,7 +40,7 @@ fn write_and_read_back(entry: &Entry, expected: &[u8]) {
         let back = Checkpoint::from_bytes(entry.name(), file).unwrap();
         let [back] = back.entries() else { panic!("{back:?}") };
         assert_eq!((back.dtype(), back.shape()), (entry.dtype(), entry.shape()));
-        assert_eq!(read(back, 0, back.size()).unwrap(), expected);
+        assert_eq!(read(back, 0, back.byte_len()).unwrap(), expected);
         if matches!(format, Format::Safetensors | Format::Npz) {
             assert_eq!(back.name(), entry.name());
         }

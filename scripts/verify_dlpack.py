@@ -3,6 +3,8 @@
 Needs numpy, and torch for CUDA. The library is the example `dlpack_bridge`.
 """
 
+# ruff: noqa: ANN401 (ctypes and PyTorch have no types to name here)
+
 import argparse
 import ctypes
 import gc
@@ -35,7 +37,7 @@ class Exported:
     def __init__(self, capsule: object, device: tuple[int, int]) -> None:
         self.capsule, self.device = capsule, device
 
-    def __dlpack__(self, **_: object) -> object:
+    def __dlpack__(self, **_: object) -> Any:
         return self.capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -100,7 +102,7 @@ def crc32c(data: bytes) -> int:
 
 def with_numpy(ferry: Ferry) -> int:
     random, count = np.random.default_rng(0), 0
-    for dtype in map(np.dtype, "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8 c8 c16".split()):
+    for dtype in map(np.dtype, "?BHIQbhiqefdFD"):
         for shape, legacy in [(shape, legacy) for shape in SHAPES for legacy in (False, True)]:
             array = np.array(random.integers(0, 100, shape), dtype)
             tensor = ferry.take(array, legacy)
@@ -117,7 +119,9 @@ def with_numpy(ferry: Ferry) -> int:
     frozen = array.copy()
     frozen.flags.writeable = False
     copy = np.from_dlpack(ferry.give(ferry.take(frozen), False))
-    check(not np.shares_memory(copy, frozen) and bool((copy == frozen).all()), "read-only is copied")
+    check(
+        not np.shares_memory(copy, frozen) and bool((copy == frozen).all()), "read-only is copied"
+    )
     del array
     check(watch() is not None, "the import keeps the array")
     del back, copy
@@ -126,7 +130,9 @@ def with_numpy(ferry: Ferry) -> int:
 
 
 def with_torch(ferry: Ferry, torch: Any) -> int:
-    names = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64"
+    names = (
+        "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64"
+    )
     names += " complex64 complex128 float8_e4m3fn float8_e5m2 float8_e8m0fnu"
     names += " float8_e4m3fnuz float8_e5m2fnuz"
 

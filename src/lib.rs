@@ -29,7 +29,7 @@
 //! | `safetensors` | safetensors files, sharded sets and model folders |
 //! | `npy`, `npz` | NumPy's arrays and archives |
 //! | `tensorproto` | TensorFlow's `TensorProto`, as a file or a message |
-//! | `dlpack` | exchanging tensors with NumPy, PyTorch and others |
+//! | `dlpack` | exchanging tensors with NumPy, PyTorch and others. It does nothing on WebAssembly |
 //! | `wgpu-31` | `wgpu::wgpu_31`: an application's own device and buffers, as that version's types |
 //! | `cudarc-0_19` | `cuda::cudarc_0_19`: its own context, streams and slices, as that version's types |
 //! | `conformance` | each backend's kernels for the conformance suite |
@@ -39,7 +39,7 @@
 
 #![cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync))]
 
-#[cfg(feature = "dlpack")]
+#[cfg(all(feature = "dlpack", not(target_family = "wasm")))]
 pub mod dlpack;
 #[cfg(feature = "_files")]
 mod formats;
@@ -56,14 +56,14 @@ pub use tensorferry_backend_cuda as cuda;
 pub use tensorferry_backend_wgpu as wgpu;
 #[doc(inline)]
 pub use tensorferry_core::{
-    Advice, Budget, ByteSize, Capabilities, Completion, Computation, ComputationBuilder,
+    Advice, Budget, ByteSize, Capabilities, Completion, Complex, Computation, ComputationBuilder,
     ComputeStream, DType, Device, DeviceBuffer, DeviceId, DeviceInfo, DeviceKind, DeviceSlice,
     Direction, Element, Error, ErrorKind, GIB, Holder, HostGuard, HostSlice, HostTensor, IntoGrid,
     IntoShape, KIB, Kernel, Launch, LaunchArgument, LaunchContext, Lease, Loan, MAX_TREE_DEPTH,
-    MIB, MaybeSend, MaybeSync, MemoryInfo, Options, Pack, Parameter, PlatformId, Registry, Result,
-    Scalar, ScalarSlot, Selector, Shape, Shortage, Side, Slot, Source, Stats, StepBuilder, Survey,
-    Tensor, TensorMut, Trace, Tree, Tuple, TupleElement, Unavailable, Variable, VariableSlot,
-    backend, bf16, crc32c, crc32c_combine, f16, transfer,
+    MIB, MaybeSend, MaybeSync, MemoryInfo, Options, Pack, Parameter, PlatformId, ReadAt, Readable,
+    Registry, Result, Scalar, ScalarSlot, Selector, Shape, Shortage, Side, Slot, Stats,
+    StepBuilder, Survey, Tensor, TensorMut, Trace, Tree, Tuple, TupleElement, Unavailable,
+    Variable, VariableSlot, backend, bf16, crc32c, crc32c_combine, f16, transfer,
 };
 
 /// Opens a device of one of the enabled backends. See [`Registry::open`] for how it is chosen.

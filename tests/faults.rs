@@ -6,7 +6,7 @@ use support::rigged::{Call, Rig};
 use support::{assert_fails, assert_holds, noise, noisy};
 use tensorferry::ErrorKind::{Backend, DeviceLost, OutOfMemory};
 use tensorferry::transfer::{Download, TransferManager, Upload};
-use tensorferry::{DType, Direction, ErrorKind, MIB, Options, Result, Source};
+use tensorferry::{DType, Direction, ErrorKind, MIB, Options, ReadAt, Result};
 
 /// Faults that a call returns, and faults that only its event shows.
 const WAYS: [fn(&Rig, Call, u32, ErrorKind); 2] = [Rig::refuse, Rig::fail_later];
@@ -135,7 +135,7 @@ fn host_copies_stay_readable_when_the_device_is_lost() {
 #[test]
 fn a_source_that_panics_is_an_error() {
     struct Panics;
-    impl Source for Panics {
+    impl ReadAt for Panics {
         fn read_at(&self, offset: u64, _: &mut [u8]) -> Result<()> {
             assert!(offset < 3 * MIB, "past the end");
             Ok(())

@@ -63,7 +63,7 @@ fn a_failed_update_poisons_its_variable_until_it_is_assigned() {
         Backend,
         &["the user's own fault"],
     );
-    variable.assign(&zeros(&rig.device, 4)).unwrap();
+    variable.assign(zeros(&rig.device, 4)).unwrap();
     rig.device.launch(&increment).update(&variable).wait().unwrap();
     assert_eq!(first(&variable.read().unwrap()).unwrap(), 1);
 }
@@ -98,7 +98,7 @@ fn a_committed_update_is_never_read_before_its_step_is_queued() {
     let rig = Rig::new(Options::new().budget(MIB));
     let [late, early] = [MIB, MIB].map(|size| Variable::new(zeros(&rig.device, size)));
     let gate = rig.hold(Call::ToHost);
-    rig.device.run(&increment_both()).variable(&early).variable(&late).strict().wait().unwrap();
+    rig.device.run(&increment_both()).variable(&early).variable(&late).no_copy().wait().unwrap();
     let mut reading = late.read().unwrap().to_vec::<u32>();
     assert!(pollster::block_on(poll_once(&mut reading)).is_none(), "it read the old host copy");
     drop(gate);

@@ -16,7 +16,7 @@ use tensorferry_core::backend::{
 };
 use tensorferry_core::transfer::{TransferManager, Upload};
 use tensorferry_core::{
-    DType, Device, ErrorKind, Kernel, MIB, Options, PlatformId, Registry, Result, Source, Tensor,
+    DType, Device, ErrorKind, Kernel, MIB, Options, PlatformId, ReadAt, Registry, Result, Tensor,
 };
 
 const BUDGET: u64 = 8 * MIB;
@@ -55,7 +55,7 @@ fn run(device: &Device, body: impl Fn() -> Result<()> + Send + Sync + 'static) -
 
 struct Reading<F>(F);
 
-impl<F: Fn() -> Result<()> + Send + Sync> Source for Reading<F> {
+impl<F: Fn() -> Result<()> + Send + Sync> ReadAt for Reading<F> {
     fn read_at(&self, _: u64, _: &mut [u8]) -> Result<()> {
         self.0()
     }
@@ -172,6 +172,33 @@ fn a_deleter_panics_or_blocks_on_the_library() {
             launch.scalar(4u32).scalar(20_000u32).wait().unwrap();
         }
         receiver.recv().unwrap().unwrap();
+    });
+}
+
+#[test]
+fn deleters_that_block_hold_up_neither_transfers_nor_closing() {
+    ending(|| {
+        let ([device, _], lock) = (plain_devices(&Options::new()), Arc::new(Mutex::new(())));
+        let (held, (sender, receiver)) = (lock.lock().unwrap(), mpsc::channel());
+        let (open_gate, gate) = mpsc::channel::<()>();
+        let gate = Mutex::new(gate);
+        let waiting = Kernel::new("gate").with(Closure::new(move |_| {
+            _ = gate.lock().unwrap().recv();
+            Ok(())
+        }));
+        for _ in 0..3 {
+            let (lock, sender) = (lock.clone(), sender.clone());
+            let deleter = move || sender.send(lock.lock().is_ok()).unwrap();
+            let region = HostAllocator::new("test").allocate(4096).unwrap().with_deleter(deleter);
+            // SAFETY: the CPU's streams use any host memory, and nothing else has this.
+            let x = unsafe { device.adopt(region, DType::U8, [4]) }.unwrap();
+            let [] = device.launch(&waiting).input(&x).wait().unwrap();
+        }
+        drop((open_gate, sender));
+        device.sync_all().wait().unwrap();
+        device.zeros(DType::U8, [4]).wait().unwrap().swap_out().wait().unwrap();
+        drop((device, held));
+        assert_eq!(receiver.iter().count(), 3);
     });
 }
 

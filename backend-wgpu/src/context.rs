@@ -14,7 +14,7 @@ pub(crate) struct Context {
     pub limits: wgpu::Limits,
     pub device_type: wgpu::DeviceType,
     /// It is the application's, and so is its device-lost callback.
-    is_shared: bool,
+    pub is_shared: bool,
     lost: Arc<OnceLock<Error>>,
 }
 

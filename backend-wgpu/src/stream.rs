@@ -36,14 +36,25 @@ impl WgpuStream {
 
     fn submit(&mut self, record: impl FnOnce(&mut Recording<'_>) -> Result<()>) -> Result<()> {
         let Self { context, shaders, submission, parts } = self;
-        let ((), late_errors) = context.catching(|| {
+        if context.is_shared {
+            // The application's callbacks that are due then run outside our error scopes.
+            context.poll(wgpu::PollType::Poll);
+        }
+        let mut was_submitted = false;
+        let outcome = context.catching(|| {
             let encoder = context.device.create_command_encoder(&Default::default());
             let mut recording = Recording { context, shaders, encoder, parts };
             record(&mut recording)?;
-            *submission = context.submit(recording.encoder)?;
+            (*submission, was_submitted) = (context.submit(recording.encoder)?, true);
             Ok(())
-        })?;
-        parts.extend(late_errors);
+        });
+        parts.extend(match outcome {
+            // It may be a callback's error, and then our work has run. So this is no refusal.
+            Err(error) if context.is_shared && was_submitted => {
+                Some(Arc::new(Signal::finished(Err(error))))
+            }
+            outcome => outcome?.1,
+        });
         Ok(())
     }
 }

@@ -22,8 +22,9 @@ use crate::{WgpuExecutor, adapters, context_of, memory};
 /// library's errors. Its limits bound the library too, and must allow compute shaders.
 ///
 /// The library polls the device, so the application's `map_async` and `on_submitted_work_done`
-/// callbacks may run within the library's calls. They may drop tensors and loans, and must make no
-/// other call into it.
+/// callbacks may run within the library's calls. They may drop tensors and loans while the [`Device`] has
+/// another handle, and must make no other call into it. A wgpu error that one causes just then can
+/// fail an operation of the library's, in place of reaching the application's handler.
 pub fn open(
     device: &wgpu::Device,
     queue: &wgpu::Queue,

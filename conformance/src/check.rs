@@ -179,13 +179,13 @@ pub(crate) async fn slow_copy(
         .input(source)
         .output(source.dtype(), source.shape());
     let [copy] =
-        launch.scalar((source.size() / 4) as u32).scalar(3000u32).grid(8).on(stream).await?;
+        launch.scalar((source.byte_len() / 4) as u32).scalar(3000u32).grid(8).on(stream).await?;
     Ok(copy)
 }
 
 /// Has a kernel add `amount` to each element of a tensor of `u32`s.
 pub(crate) async fn add(subject: &crate::Subject, tensor: &mut Tensor, amount: u32) -> Verdict {
-    let (device, count) = (tensor.device().clone(), (tensor.size() / 4) as u32);
+    let (device, count) = (tensor.device().clone(), (tensor.byte_len() / 4) as u32);
     let launch = device.launch(subject.kernel("add")?).donate(tensor);
     let [] = launch.scalar(amount).scalar(count).grid(64).await?;
     Ok(())

@@ -20,7 +20,7 @@ pub(crate) async fn raw_bytes(tensor: &Tensor) -> Result<Vec<u8>> {
     drop(loan);
     stream.sync().await?;
     // SAFETY: the copy has ended.
-    Ok(unsafe { host.host_bytes()[..tensor.size() as usize].to_vec() })
+    Ok(unsafe { host.host_bytes()[..tensor.byte_len() as usize].to_vec() })
 }
 
 /// Writes them with one copy of the backend's.

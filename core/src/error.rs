@@ -23,7 +23,7 @@ pub enum ErrorKind {
     FullNow,
     /// The request exceeds what the device can ever hold under its budget.
     NeverFits,
-    /// A strict donation would have had to copy a tensor that has other handles.
+    /// A donation with `no_copy` would have had to copy a tensor that has other handles.
     Shared,
     /// The driver or the operating system has no more memory.
     OutOfMemory,
@@ -116,8 +116,7 @@ impl fmt::Display for Holder {
 }
 
 /// An error: a [kind](Self::kind) to branch on, and a message that names the cause.
-#[derive(Clone, thiserror::Error)]
-#[error("{}", .0.message)]
+#[derive(Clone)]
 pub struct Error(Arc<Details>);
 
 #[derive(Clone)]
@@ -127,10 +126,11 @@ struct Details {
     direction: Option<Direction>,
     shortage: Option<Shortage>,
     holders: Vec<Holder>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 impl Error {
-    /// Makes an error, as a backend or a [`Source`](crate::Source) does.
+    /// Makes an error, as a backend or a [`ReadAt`](crate::ReadAt) does.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Arc::new(Details {
             kind,
@@ -138,6 +138,7 @@ impl Error {
             direction: None,
             shortage: None,
             holders: Vec::new(),
+            source: None,
         }))
     }
 
@@ -169,6 +170,14 @@ impl Error {
         self
     }
 
+    /// Keeps what caused it, as its [`source`](std::error::Error::source). The message should name
+    /// the cause too.
+    #[must_use]
+    pub fn with_source(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        Arc::make_mut(&mut self.0).source = Some(Arc::new(source));
+        self
+    }
+
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidInput, message)
     }
@@ -190,6 +199,7 @@ impl Error {
             direction: None,
             shortage: Some(shortage),
             holders,
+            source: None,
         }))
     }
 
@@ -208,6 +218,28 @@ pub fn panic_error(who: &str, payload: &(dyn std::any::Any + Send)) -> Error {
     let text = payload.downcast_ref::<String>().map(String::as_str);
     let text = text.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
     Error::new(ErrorKind::Backend, format!("{who} panicked: {text}"))
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::new(ErrorKind::Io, error.to_string()).with_source(error)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
+
+// It never changes once it is shared.
+impl std::panic::UnwindSafe for Error {}
+impl std::panic::RefUnwindSafe for Error {}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
 }
 
 impl fmt::Debug for Error {

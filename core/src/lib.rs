@@ -56,20 +56,20 @@ pub use error::{Direction, Error, ErrorKind, Holder, Result, Shortage};
 pub use half::{bf16, f16};
 pub use launch::{
     Computation, ComputationBuilder, IntoGrid, Kernel, Launch, LaunchArgument, LaunchContext,
-    Parameter, ScalarSlot, Slot, StepBuilder, Variable, VariableSlot,
+    Parameter, Readable, ScalarSlot, Slot, StepBuilder, Variable, VariableSlot,
 };
 pub use memory::Stats;
 pub use order::Completion;
 pub use portable::{MaybeSend, MaybeSync};
 pub use registry::Registry;
-pub use shape::{DType, Element, IntoShape, MAX_TREE_DEPTH, Scalar, Shape, Tree};
+pub use shape::{Complex, DType, Element, IntoShape, MAX_TREE_DEPTH, Scalar, Shape, Tree};
 pub use swap::Pack;
 pub use tensor::{
     DeviceBuffer, DeviceSlice, HostGuard, HostSlice, HostTensor, Lease, Loan, Tensor, TensorMut,
     Tuple, TupleElement,
 };
 pub use trace::Trace;
-pub use transfer::Source;
+pub use transfer::ReadAt;
 pub use units::{ByteSize, GIB, KIB, MIB};
 
 /// For the other crates of tensorferry, which pin this one's version. It may change in any release.

@@ -89,7 +89,7 @@ impl Model {
             self.device.run(&self.forward).input(&embedding).input(&turns).scalar(self.position);
         // Strict, so that a cache that would be copied, not updated in place, is an error.
         let pieces =
-            self.caches.iter().fold(run, |run, cache| run.variable(cache)).strict().wait()?;
+            self.caches.iter().fold(run, |run, cache| run.variable(cache)).no_copy().wait()?;
         self.position += 1;
         let pieces = pieces.leaves().map(|piece| piece.to_vec::<f32>().wait());
         Ok(pieces.collect::<Result<Vec<_>, _>>()?.concat())

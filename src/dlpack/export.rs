@@ -51,7 +51,10 @@ fn describe(loan: Completion<'static, Loan<'static>>) -> Completion<'static, Man
             byte_offset: 0,
         };
         let flags = if loan.is_writable() { 0 } else { abi::READ_ONLY };
-        Ok(ManagedTensor::new(tensor, flags, (loan, shape, strides)))
+        let written = Some(loan.ready()).into();
+        let mut managed = ManagedTensor::new(tensor, flags, (loan, shape, strides));
+        managed.1 = written;
+        Ok(managed)
     })
 }
 

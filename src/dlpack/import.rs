@@ -6,16 +6,18 @@ use super::{ManagedTensor, device_of, unsupported};
 use crate::backend::{COPY_ALIGNMENT, Region};
 use crate::{Completion, ComputeStream, DType, Error, ErrorKind, Result, Shape, Tensor};
 
-/// Makes a tensor on the stream's device of a row-major DLPack tensor. On CUDA, the producer has
-/// made `stream` wait for the work that writes it.
+/// Makes a tensor on the stream's device of a row-major DLPack tensor.
 ///
 /// It shares the memory, outside the budget, and runs the deleter after the last work on it. It is
 /// a copy instead if the memory is read-only, is not aligned to 4 bytes and to its elements, does
 /// not end at a multiple of 4 bytes, or is the host's where the device is not the CPU. The deleter
 /// also runs if this fails.
-pub fn import(managed: ManagedTensor, stream: &ComputeStream) -> Completion<'static, Tensor> {
+pub fn import(mut managed: ManagedTensor, stream: &ComputeStream) -> Completion<'static, Tensor> {
     let stream = stream.clone();
     Completion::new(async move {
+        if let Ok(Some(written)) = managed.1.get_mut().map(Option::take) {
+            written.await?;
+        }
         let (device, found) = (stream.device(), Found::in_tensor(&managed)?);
         let Found { dtype, shape, size, address, place, .. } = found.clone();
         if size == 0 {
@@ -44,6 +46,9 @@ pub fn import(managed: ManagedTensor, stream: &ComputeStream) -> Completion<'sta
             // SAFETY: it is this device's memory, and its writes are on the stream or have ended.
             unsafe { stream.adopt(region, dtype, shape) }
         } else if is_on_host {
+            if place.0 == abi::CUDA_HOST {
+                stream.sync().await?;
+            }
             let span = region.span();
             // SAFETY: nothing writes it, and the span keeps it.
             device.upload_bytes(unsafe { span.host_bytes() }, dtype, shape).await
@@ -123,7 +128,7 @@ impl Found {
         }
         let address = (tensor.data.expose_provenance() as u64).checked_add(tensor.byte_offset);
         Ok(Self {
-            size: shape.size_as(dtype),
+            size: shape.byte_len_as(dtype),
             address: address.ok_or_else(|| invalid("its byte offset overflows"))?,
             place: (tensor.device_type, tensor.device_id),
             is_read_only: flags & abi::READ_ONLY != 0,

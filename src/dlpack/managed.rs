@@ -1,13 +1,15 @@
 use std::ffi::c_void;
 use std::fmt;
 use std::ptr::{NonNull, null_mut};
+use std::sync::Mutex;
 
 use super::abi::{self, Description, Legacy, Versioned};
 use super::unsupported;
-use crate::Result;
+use crate::{Completion, Result};
 
 /// Owns a DLPack tensor, and runs its deleter when it is dropped.
-pub struct ManagedTensor(Form);
+// An export of ours also has what an import must wait for, since that may be on another stream.
+pub struct ManagedTensor(Form, pub(super) Mutex<Option<Completion<'static, ()>>>);
 
 #[derive(Clone, Copy, Debug)]
 enum Form {
@@ -46,7 +48,7 @@ impl ManagedTensor {
     pub(super) fn new<K: Send + 'static>(tensor: Description, flags: u64, kept: K) -> Self {
         let (version, deleter) = (abi::VERSION, Some(Boxed::<Versioned, K>::delete as _));
         let structure = Versioned { version, context: null_mut(), deleter, flags, tensor };
-        Self(Form::Versioned(Boxed::leak(structure, kept)))
+        Self(Form::Versioned(Boxed::leak(structure, kept)), Mutex::default())
     }
 
     /// Takes over a `DLManagedTensorVersioned`, as a Python capsule named `dltensor_versioned` holds.
@@ -55,9 +57,9 @@ impl ManagedTensor {
     ///
     /// The structure and the memory that it describes are valid until its deleter runs, which any
     /// thread may do. Until then nothing else writes that memory, or reads it once a tensor that is
-    /// imported from it is written.
+    /// imported from it is written. On CUDA, the stream that it is imported on waits for its writer.
     pub unsafe fn from_raw(pointer: NonNull<c_void>) -> Self {
-        Self(Form::Versioned(pointer.cast()))
+        Self(Form::Versioned(pointer.cast()), Mutex::default())
     }
 
     /// Takes over a `DLManagedTensor` from before DLPack 1.0, as a capsule named `dltensor` holds.
@@ -66,12 +68,13 @@ impl ManagedTensor {
     ///
     /// As for [`from_raw`](Self::from_raw).
     pub unsafe fn from_legacy_raw(pointer: NonNull<c_void>) -> Self {
-        Self(Form::Legacy(pointer.cast()))
+        Self(Form::Legacy(pointer.cast()), Mutex::default())
     }
 
     /// Gives it up as a `DLManagedTensorVersioned`, whose deleter the receiver must run.
     #[must_use = "the tensor leaks unless its deleter is run"]
-    pub fn into_raw(self) -> NonNull<c_void> {
+    pub fn into_raw(mut self) -> NonNull<c_void> {
+        self.1 = Mutex::default();
         match self.0 {
             Form::Versioned(pointer) => {
                 std::mem::forget(self);

@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use super::file::StableFile;
 use super::{io_failed, room};
-use crate::{MaybeSend, MaybeSync, Result, Source};
+use crate::{MaybeSend, MaybeSync, ReadAt, Result};
 
 /// Its errors do not name the file. Those who open it, and its entries, add that.
 #[derive(Clone)]
 pub(super) struct Blob {
     pub name: Arc<str>,
     pub len: u64,
-    pub bytes: Arc<dyn Source>,
+    pub bytes: Arc<dyn ReadAt>,
 }
 
 impl Blob {
@@ -44,7 +44,7 @@ impl Blob {
     }
 }
 
-impl Source for Blob {
+impl ReadAt for Blob {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.bytes.read_at(offset, buffer)
     }
@@ -52,7 +52,7 @@ impl Source for Blob {
 
 struct InMemory<B>(B);
 
-impl<B: AsRef<[u8]> + MaybeSend + MaybeSync> Source for InMemory<B> {
+impl<B: AsRef<[u8]> + MaybeSend + MaybeSync> ReadAt for InMemory<B> {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.0.as_ref().read_at(offset, buffer)
     }

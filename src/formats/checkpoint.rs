@@ -58,7 +58,7 @@ impl Checkpoint {
     ///
     /// Of safetensors this fetches the header, and each load only its own bytes. A file in another
     /// format is fetched whole, now.
-    pub fn from_reader(name: &str, reader: impl RangeReader) -> Completion<'static, Self> {
+    pub fn from_range_reader(name: &str, reader: impl RangeReader) -> Completion<'static, Self> {
         let name = name.to_owned();
         Completion::new(async move {
             let listing = async { opening::list_remote(Remote::open(&name, reader).await?).await };
@@ -119,8 +119,8 @@ impl Checkpoint {
     }
 
     /// The bytes of all tensors, once they are loaded.
-    pub fn size(&self) -> u64 {
-        self.entries().iter().map(Entry::size).sum()
+    pub fn byte_len(&self) -> u64 {
+        self.entries().iter().map(Entry::byte_len).sum()
     }
 
     /// A checkpoint of these tensors alone, each once, in this order.
@@ -154,7 +154,7 @@ impl Checkpoint {
         let (checkpoint, device) = (self.clone(), device.clone());
         completion_on(&device.clone(), async move {
             let (entries, mut meter) =
-                (checkpoint.entries(), Meter::new(checkpoint.size(), callback));
+                (checkpoint.entries(), Meter::new(checkpoint.byte_len(), callback));
             let tensors = loading::load(&device, entries, &mut meter).await?;
             Ok(entries.iter().map(|entry| entry.name.clone()).zip(tensors).collect())
         })

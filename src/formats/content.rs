@@ -7,7 +7,7 @@ use futures_lite::future::yield_now;
 
 use super::room;
 use crate::backend::BoxFuture;
-use crate::{MIB, MaybeSend, MaybeSync, Result, Source};
+use crate::{MIB, MaybeSend, MaybeSync, ReadAt, Result};
 
 /// What passes through a buffer at once. It is whole elements of every dtype that is decoded.
 pub(super) const PIECE: u64 = 16 * MIB;
@@ -15,7 +15,7 @@ pub(super) const PIECE: u64 = 16 * MIB;
 #[derive(Clone)]
 pub(super) enum Content {
     /// Any thread reads any range, so it goes straight into staging.
-    Direct(Arc<dyn Source>),
+    Direct(Arc<dyn ReadAt>),
     /// It is fetched, inflated or rearranged, so it goes through a buffer.
     Buffered(Arc<dyn Buffered>),
 }
@@ -48,7 +48,7 @@ impl Content {
     }
 }
 
-impl Cursor for Arc<dyn Source> {
+impl Cursor for Arc<dyn ReadAt> {
     fn read<'a>(&'a mut self, offset: u64, buffer: &'a mut [u8]) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move { self.read_at(offset, buffer) })
     }

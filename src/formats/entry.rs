@@ -42,8 +42,8 @@ impl Entry {
     }
 
     /// The size in bytes, once it is loaded.
-    pub fn size(&self) -> u64 {
-        self.shape.size_as(self.dtype)
+    pub fn byte_len(&self) -> u64 {
+        self.shape.byte_len_as(self.dtype)
     }
 
     /// An entry for a range of the outermost dimension, as [`Tensor::rows`] cuts it.
@@ -59,7 +59,7 @@ impl Entry {
     pub fn load(&self, device: &Device) -> Completion<'static, Tensor> {
         let (entries, device) = ([self.clone()], device.clone());
         completion_on(&device.clone(), async move {
-            let mut meter = Meter::new(entries[0].size(), |_| {});
+            let mut meter = Meter::new(entries[0].byte_len(), |_| {});
             Ok(loading::load(&device, &entries, &mut meter).await?.swap_remove(0))
         })
     }
@@ -70,7 +70,7 @@ impl Entry {
     pub fn read_bytes<'a>(&'a self, offset: u64, mut target: &'a mut [u8]) -> Completion<'a, ()> {
         Completion::new(async move {
             let (len, size, width) =
-                (target.len() as u64, self.size(), self.dtype.bits().div_ceil(8));
+                (target.len() as u64, self.byte_len(), self.dtype.bits().div_ceil(8));
             let end = offset.checked_add(len).filter(|&end| end <= size).ok_or_else(|| {
                 let cause = format!("{len} bytes at offset {offset} do not fit in {size} bytes");
                 self.blame(Error::new(ErrorKind::OutOfBounds, cause))
@@ -95,7 +95,7 @@ impl Entry {
             let mut crc = 0;
             let extend =
                 |piece: &[u8]| crc = crc32c_combine(crc, crc32c(piece), piece.len() as u64);
-            entry.for_each_piece(0..entry.size(), extend).await?;
+            entry.for_each_piece(0..entry.byte_len(), extend).await?;
             Ok(crc)
         })
     }
@@ -115,7 +115,7 @@ impl Entry {
 
     /// Where its bytes lie in the content.
     pub(super) fn range(&self) -> Range<u64> {
-        self.offset..self.offset + self.size()
+        self.offset..self.offset + self.byte_len()
     }
 
     pub(super) fn blame(&self, error: Error) -> Error {

@@ -11,7 +11,7 @@ use tensorferry_core::__private::read_exact_at;
 
 use super::io_failed;
 use crate::backend::HAS_THREADS;
-use crate::{Result, Source};
+use crate::{ReadAt, Result};
 
 /// Kernels stamp files by a coarse clock, so a write within one tick of the last leaves no trace.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
@@ -52,7 +52,7 @@ impl StableFile {
     }
 }
 
-impl Source for StableFile {
+impl ReadAt for StableFile {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let read = read_exact_at(&self.file, offset, buffer);
         // A write changes the stamp before the bytes, so checking afterwards misses none.

@@ -13,7 +13,7 @@ use super::blob::Blob;
 use super::content::{Content, PIECE};
 use super::progress::Meter;
 use super::{Entry, room};
-use crate::{Device, Result, Source, Tensor};
+use crate::{Device, ReadAt, Result, Tensor};
 
 /// Loads the entries in order: small neighbours as a group, and each large one by itself.
 pub(super) async fn load(
@@ -24,7 +24,7 @@ pub(super) async fn load(
     let (mut tensors, mut buffer) = (Vec::with_capacity(entries.len()), Vec::new());
     for group in groups(entries) {
         match group {
-            [entry @ Entry { content: Content::Buffered(_), .. }] if entry.size() > PIECE => {
+            [entry @ Entry { content: Content::Buffered(_), .. }] if entry.byte_len() > PIECE => {
                 let loaded = load_in_pieces(device, entry, &mut buffer, meter).await;
                 tensors.push(loaded.map_err(|error| entry.blame(error))?);
             }
@@ -43,7 +43,7 @@ fn groups(mut entries: &[Entry]) -> impl Iterator<Item = &[Entry]> {
     std::iter::from_fn(move || {
         let mut size = 0;
         let fitting = entries.iter().take_while(|entry| {
-            size += entry.size();
+            size += entry.byte_len();
             size <= PIECE
         });
         let count = fitting.count().max(1);
@@ -80,7 +80,7 @@ async fn load_group(
             (part, entry.dtype, &entry.shape)
         }));
     }
-    let (size, mut told) = (group.iter().map(Entry::size).sum::<u64>(), 0);
+    let (size, mut told) = (group.iter().map(Entry::byte_len).sum::<u64>(), 0);
     let mut loading = device.load_many(parts);
     // Between polls no copy is running, so the callback may do as it likes.
     let tensors = poll_fn(|cx| {
@@ -102,7 +102,7 @@ fn are_read_together(first: &Entry, second: &Entry) -> bool {
 }
 
 /// A source that has the run's bytes, and where in their content that source starts.
-async fn source_of(run: &[Entry]) -> Result<(Arc<dyn Source>, u64)> {
+async fn source_of(run: &[Entry]) -> Result<(Arc<dyn ReadAt>, u64)> {
     let first = &run[0];
     if let Content::Direct(source) = &first.content {
         return Ok((source.clone(), 0));
@@ -117,12 +117,12 @@ async fn source_of(run: &[Entry]) -> Result<(Arc<dyn Source>, u64)> {
 /// One entry's bytes in a source.
 struct Part<'a> {
     entry: &'a Entry,
-    source: Arc<dyn Source>,
+    source: Arc<dyn ReadAt>,
     offset: u64,
     read: &'a AtomicU64,
 }
 
-impl Source for Part<'_> {
+impl ReadAt for Part<'_> {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.source
             .read_at(self.offset + offset, buffer)

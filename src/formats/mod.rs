@@ -60,7 +60,7 @@ fn invalid(cause: impl Display) -> Error {
 }
 
 fn io_failed(error: io::Error) -> Error {
-    Error::new(ErrorKind::Io, error.to_string())
+    error.into()
 }
 
 /// Makes room for `more` bytes. A file chooses that number, so failing must not abort.

@@ -47,6 +47,10 @@ pub(super) async fn list_remote(remote: Arc<Remote<impl RangeReader>>) -> Result
     match sniff::identify(&remote.head)? {
         #[cfg(feature = "safetensors")]
         Kind::Safetensors => safetensors::list_remote(remote).await,
+        #[cfg(feature = "safetensors")]
+        Kind::Json if let Err(too_large) = safetensors::check_index_size(remote.len) => {
+            Err(too_large)
+        }
         // It is too large for a TensorProto, so there is no point in fetching it.
         Kind::Unmarked if remote.len >= 2 * GIB => Err(sniff::explain_unmarked(&remote.head)),
         _ => list(&remote.fetch_whole().await?, None),

@@ -43,7 +43,7 @@ impl Outgoing {
     }
 
     pub fn size(&self) -> u64 {
-        self.shape().size_as(self.dtype())
+        self.shape().byte_len_as(self.dtype())
     }
 
     /// Says why the format cannot hold it.
@@ -71,8 +71,8 @@ impl<'a> Pump<'a> {
         let Self { buffer, meter } = self;
         match from {
             Outgoing::Tensor(_, tensor) => {
-                for offset in (0..tensor.size()).step_by(PIECE as usize) {
-                    let piece = room(buffer, (tensor.size() - offset).min(PIECE))?;
+                for offset in (0..tensor.byte_len()).step_by(PIECE as usize) {
+                    let piece = room(buffer, (tensor.byte_len() - offset).min(PIECE))?;
                     tensor.read_bytes(offset, piece).await.map_err(|error| from.blame(error))?;
                     write(piece, to, meter).await?;
                 }

@@ -10,7 +10,7 @@ use crate::backend::BoxFuture;
 use crate::{Error, ErrorKind, MaybeSend, MaybeSync, Result};
 
 /// A file whose bytes have to be waited for: HTTP range requests, a browser's `File`, an object
-/// store. See [`Checkpoint::from_reader`](crate::Checkpoint::from_reader).
+/// store. See [`Checkpoint::from_range_reader`](crate::Checkpoint::from_range_reader).
 ///
 /// The file must not change meanwhile. Over HTTP, send `If-Match`.
 pub trait RangeReader: MaybeSend + MaybeSync + 'static {

@@ -38,7 +38,7 @@ proptest! {
             bytes.splice(at..bytes.len().min(at + removed), added);
         }
         let outcome = Checkpoint::from_bytes("damaged", bytes).and_then(|checkpoint| {
-            let mut small = checkpoint.entries().iter().filter(|entry| entry.size() < MIB);
+            let mut small = checkpoint.entries().iter().filter(|entry| entry.byte_len() < MIB);
             small.try_for_each(|entry| read(entry).map(drop))
         });
         if let Err(error) = outcome {

@@ -42,6 +42,17 @@ fn members_that_are_no_numeric_arrays_do_not_block_the_others() {
 }
 
 #[test]
+fn a_damaged_array_is_not_skipped_as_something_else() {
+    let (damaged, sound) = (npy("<f8", false, &[1], &[0; 8]), bytes_array(5));
+    for (text, changed) in [(b"NUMPY", b"NUMPX"), (b"'<f8'", b"'<f9'")] {
+        let mut archive = zip(&[("a.npy", &damaged), ("b.npy", &sound)], false);
+        let at = archive.windows(5).position(|found| found == text).unwrap();
+        archive[at..at + 5].copy_from_slice(changed);
+        assert_fails(open(archive), ErrorKind::Format, &["member \"a\"", "CRC-32"]);
+    }
+}
+
+#[test]
 fn a_changed_bit_fails_every_way_of_reading_even_far_from_it() {
     for (len, deflate) in [(1000, false), (1000, true), (17 * MIB, false)] {
         let mut archive = zip(&[("a.npy", &bytes_array(len))], deflate);

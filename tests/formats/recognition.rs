@@ -94,3 +94,11 @@ fn a_download_that_stops_anywhere_is_called_cut_off() {
         }
     }
 }
+
+#[test]
+fn an_io_error_keeps_its_source() {
+    let error = tensorferry::Checkpoint::open("absent.safetensors").unwrap_err();
+    let source = std::error::Error::source(&error)
+        .and_then(|source| source.downcast_ref::<std::io::Error>());
+    assert_eq!(source.map(std::io::Error::kind), Some(std::io::ErrorKind::NotFound));
+}

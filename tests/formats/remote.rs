@@ -34,7 +34,7 @@ impl Server {
     }
 
     fn open(&self) -> Result<Checkpoint> {
-        Checkpoint::from_reader("models/a.bin", self.clone()).wait()
+        Checkpoint::from_range_reader("models/a.bin", self.clone()).wait()
     }
 
     /// The sizes of those since the last call.

@@ -118,7 +118,7 @@ pub fn names_in(folder: &Path) -> Vec<String> {
 
 /// Reads an entry on the host.
 pub fn read(entry: &Entry) -> Result<Member> {
-    let mut bytes = vec![0; entry.size() as usize];
+    let mut bytes = vec![0; entry.byte_len() as usize];
     entry.read_bytes(0, &mut bytes).wait()?;
     Ok(Member {
         name: entry.name().into(),

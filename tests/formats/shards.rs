@@ -83,7 +83,7 @@ fn what_the_index_and_its_shards_disagree_on_is_settled_or_listed() {
     ]);
     let checkpoint = Checkpoint::open(folder.path()).unwrap();
     assert_has(&checkpoint, &[b, new]);
-    assert_eq!(skipped(&checkpoint), ["extra", "__metadata__.rank"]);
+    assert_eq!(skipped(&checkpoint), ["a", "extra", "__metadata__.rank"]);
     assert_eq!(json!(checkpoint.metadata()), json!({"x": "1", "y": "2"}));
 }
 

@@ -69,5 +69,10 @@ fn a_forgotten_loan_shows_no_unordered_bytes() {
         zero(&loan).unwrap();
         std::mem::forget(loan);
         assert_fails(tensor.to_vec::<u32>().wait(), ErrorKind::InvalidInput, &["never came back"]);
+        assert_fails(
+            tensor.write(&[2u32; 4]).wait(),
+            ErrorKind::InvalidInput,
+            &["never came back"],
+        );
     });
 }

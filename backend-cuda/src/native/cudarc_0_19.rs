@@ -93,7 +93,7 @@ pub fn view_mut<'a, 'b, T: Element>(loan: &'a mut Loan<'b>) -> Result<View<&'a m
 impl<B, T: Element> View<B, T> {
     fn of(loan: &Loan<'_>) -> Result<Self> {
         if loan.dtype() != T::DTYPE
-            || loan.size() != loan.shape().element_count() * size_of::<T>() as u64
+            || loan.byte_len() != loan.shape().element_count() * size_of::<T>() as u64
         {
             return Err(Error::new(
                 ErrorKind::DTypeMismatch,

@@ -37,13 +37,13 @@ pub fn weights_from(path: &Path, size: u64) -> Result<Vec<u8>> {
     let entries = checkpoint
         .entries()
         .iter()
-        .filter(|entry| entry.dtype() == DType::BF16 && entry.size() > 0);
+        .filter(|entry| entry.dtype() == DType::BF16 && entry.byte_len() > 0);
     let (mut entries, mut bytes, mut filled) = (entries.cycle(), vec![0; size as usize], 0);
     while filled < size {
         let none =
             || Error::new(ErrorKind::Format, format!("{} has no BF16 tensor", path.display()));
         let entry = entries.next().ok_or_else(none)?;
-        let len = entry.size().min(size - filled);
+        let len = entry.byte_len().min(size - filled);
         entry.read_bytes(0, &mut bytes[filled as usize..][..len as usize]).wait()?;
         filled += len;
     }

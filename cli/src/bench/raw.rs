@@ -54,7 +54,7 @@ impl RawLink {
             let span = allocator.allocate(size)?.span();
             // SAFETY: the memory is the host's, and new.
             fastrand::fill(unsafe { span.host_bytes_mut() });
-            Ok(span)
+            Result::<_>::Ok(span)
         };
         let ordinary = || on_host(&HostAllocator::new("ordinary"));
         let lane = || -> Result<_> {

@@ -41,7 +41,7 @@ impl Set {
     /// Has a kernel write each tensor's own values, which leaves it without a host copy.
     pub fn rewrite(&mut self, device: &Device, add: &Kernel) -> Result<()> {
         for tensor in &mut self.tensors {
-            let words = (tensor.size() / 4) as u32;
+            let words = (tensor.byte_len() / 4) as u32;
             let [] = device
                 .launch(add)
                 .donate(tensor)
@@ -74,7 +74,7 @@ fn swap(device: &Device, moves: &[(&Set, Way)]) -> Result<(f64, u64)> {
             Way::Up => after.bytes_to_device - before.bytes_to_device,
             Way::Down => after.bytes_to_host - before.bytes_to_host,
         };
-        let size: u64 = set.tensors.iter().map(Tensor::size).sum();
+        let size: u64 = set.tensors.iter().map(Tensor::byte_len).sum();
         ensure(
             (size / 3..=size).contains(&crossed),
             format!("{crossed} of {size} bytes crossed the link"),

@@ -43,7 +43,7 @@ pub fn convert(conversion: &Conversion) -> Result<Converted, Failure> {
     let (kept, dropped): (Vec<_>, _) =
         checkpoint.metadata().iter().partition(|_| format.holds_metadata());
 
-    let bar = progress("converting".into(), checkpoint.size());
+    let bar = progress("converting".into(), checkpoint.byte_len());
     let writer = CheckpointWriter::new().entries(checkpoint.entries()).metadata(kept);
     writer
         .compress(*compress)
@@ -60,7 +60,7 @@ pub fn convert(conversion: &Conversion) -> Result<Converted, Failure> {
     }
     Ok(Converted {
         tensors: checkpoint.entries().len(),
-        bytes: checkpoint.size(),
+        bytes: checkpoint.byte_len(),
         skipped: skipped(&checkpoint),
         dropped_metadata,
     })

@@ -35,7 +35,7 @@ pub fn inspect(
 }
 
 fn list(device: &Device, checkpoint: &Checkpoint) -> Result<Inspection, Failure> {
-    let bar = progress("inspecting".into(), checkpoint.size());
+    let bar = progress("inspecting".into(), checkpoint.byte_len());
     let mut tensors = Vec::new();
     for entry in checkpoint.entries() {
         let checksum = entry.load(device).wait()?.checksum().wait()?;
@@ -45,7 +45,7 @@ fn list(device: &Device, checkpoint: &Checkpoint) -> Result<Inspection, Failure>
             shape: entry.shape().dims().to_vec(),
             crc32c: format!("{checksum:08x}"),
         });
-        bar.inc(entry.size());
+        bar.inc(entry.byte_len());
     }
     Ok(Inspection { device: device.id().to_string(), tensors, skipped: skipped(checkpoint) })
 }

@@ -59,7 +59,7 @@ fn verify(device: &Device, checkpoint: &Checkpoint, passes: u32) -> Result<Strea
     // From the file by itself, so that no fault of the transfer path can cancel out.
     let expected = each("reading".into(), entries, |_, entry| entry.checksum().wait())?;
     let (tensors, load) = timed(device, || {
-        let bar = progress("loading".into(), checkpoint.size());
+        let bar = progress("loading".into(), checkpoint.byte_len());
         let loading = checkpoint.load_with_progress(device, |now| bar.set_position(now.done));
         let mut by_name = loading.wait()?;
         let tensors: Vec<_> =
@@ -86,7 +86,7 @@ fn verify(device: &Device, checkpoint: &Checkpoint, passes: u32) -> Result<Strea
         device_name: device.info().name().to_owned(),
         passed_over: device.passed_over().iter().map(ToString::to_string).collect(),
         tensors: entries.len(),
-        bytes: checkpoint.size(),
+        bytes: checkpoint.byte_len(),
         budget_bytes: stats.budget,
         peak_device_bytes: stats.peak_reserved,
         host_budget_bytes: stats.host_budget,
@@ -106,10 +106,10 @@ fn each<T>(
     entries: &[Entry],
     work: impl Fn(usize, &Entry) -> Result<T>,
 ) -> Result<Vec<T>> {
-    let bar = progress(label, entries.iter().map(Entry::size).sum());
+    let bar = progress(label, entries.iter().map(Entry::byte_len).sum());
     let step = |(index, entry): (usize, &Entry)| {
         let made = work(index, entry);
-        bar.inc(entry.size());
+        bar.inc(entry.byte_len());
         made
     };
     entries.iter().enumerate().map(step).collect()

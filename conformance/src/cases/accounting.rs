@@ -22,13 +22,13 @@ async fn statistics_are_exact_after_every_step(subject: &Subject) -> Verdict {
         } else {
             let largest = 1 << random.u32(..20);
             let tensor = device.alloc(DType::U8, [random.u64(..largest)]).await?.freeze();
-            ensure_eq!(tensor.allocated_size(), tensor.size().next_multiple_of(rounding));
+            ensure_eq!(tensor.allocated_size(), tensor.byte_len().next_multiple_of(rounding));
             let lease = if random.u8(..4) == 0 { Some(tensor.lease().await?) } else { None };
             live.push((tensor, lease));
         }
         let (stats, all) = (device.stats(), || live.iter().map(|(tensor, _)| tensor));
         let leased = live.iter().flat_map(|(_, lease)| lease).map(|lease| lease.tensor());
-        ensure_eq!(stats.requested, all().map(|tensor| tensor.size()).sum::<u64>());
+        ensure_eq!(stats.requested, all().map(|tensor| tensor.byte_len()).sum::<u64>());
         ensure_eq!(stats.live, all().map(|tensor| tensor.allocated_size()).sum::<u64>());
         ensure_eq!(stats.leased, leased.map(|tensor| tensor.allocated_size()).sum::<u64>());
         peak = stats.reserved.max(peak);

@@ -52,7 +52,7 @@ async fn any_mix_of_sizes_is_exact_in_a_fragmented_pool(subject: &Subject) -> Ve
         let tensors = upload(&device, &second).await?;
         ensure_eq!(
             device.stats().bytes_to_device - before,
-            tensors.iter().map(Tensor::size).sum::<u64>()
+            tensors.iter().map(Tensor::byte_len).sum::<u64>()
         );
         all_hold(&device, &tensors, &second).await?;
         all_hold(&device, &neighbours, &first.into_iter().step_by(2).collect::<Vec<_>>()).await?;

@@ -42,7 +42,7 @@ async fn results_are_outputs_constants_donors_and_updates(subject: &Subject) -> 
             .donate(&mut donor)
             .variable(&variable)
             .scalar(factor)
-            .strict();
+            .no_copy();
         ensure!(matches!(
             context.arguments(),
             [LaunchArgument::Input(_), _, _, LaunchArgument::Scalar(_)]
@@ -84,7 +84,7 @@ async fn a_computation_may_exceed_the_budget(subject: &Subject) -> Verdict {
         let mut sums = Vec::new();
         for _ in 0..4 {
             sums.push(
-                device.run(&computation).variable(&counter).donate(&mut last).strict().await?,
+                device.run(&computation).variable(&counter).donate(&mut last).no_copy().await?,
             );
         }
         all_are(&last, 80).await?;
@@ -134,8 +134,8 @@ async fn mistakes_in_a_signature_are_refused(subject: &Subject) -> Verdict {
     let mut builder = Computation::builder();
     let (donor, mut unique) = (builder.donated(), device.alloc(DType::U32, [1]).await?);
     refused(device.run(&builder.build(donor)?).write(&mut unique).await, invalid, &["TensorMut"])?;
-    let (x, floats) = (filled(&device, 4, 1).await?, Variable::uninitialised(&device, DType::F32));
-    let words = Variable::uninitialised(&device, DType::U32);
+    let (x, floats) = (filled(&device, 4, 1).await?, Variable::uninit(&device, DType::F32));
+    let words = Variable::uninit(&device, DType::U32);
     refused(device.run(&assign).input(&x).await, invalid, &["takes 3", "has 1"])?;
     refused(
         device.run(&assign).scalar(1u32).variable(&words).variable(&floats).await,

@@ -61,7 +61,7 @@ fn allowed(budget: u64) -> u64 {
 
 async fn all_hold_their_numbers(tensors: &[Tensor], plus: u32) -> Verdict {
     for (tensor, number) in tensors.iter().zip(plus..) {
-        let expected = number.to_le_bytes().repeat(tensor.size() as usize / 4);
+        let expected = number.to_le_bytes().repeat(tensor.byte_len() as usize / 4);
         ensure_eq!(tensor.checksum().await?, crc32c(&expected));
     }
     Ok(())

@@ -32,7 +32,7 @@ async fn a_shared_donor_is_copied_or_refused(subject: &Subject) -> Verdict {
     let mut x = filled(&device, 100, 1).await?;
     let (clone, host) = (x.clone(), x.swap_out().await?);
     refused(
-        device.launch(add).donate(&mut x).scalar(1u32).scalar(100u32).strict().await,
+        device.launch(add).donate(&mut x).scalar(1u32).scalar(100u32).no_copy().await,
         ErrorKind::Shared,
         &["argument 0"],
     )?;
@@ -41,7 +41,7 @@ async fn a_shared_donor_is_copied_or_refused(subject: &Subject) -> Verdict {
     all_are(&clone, 1).await?;
 
     let mut sole = clone;
-    device.launch(add).donate(&mut sole).scalar(5u32).scalar(100u32).strict().await?;
+    device.launch(add).donate(&mut sole).scalar(5u32).scalar(100u32).no_copy().await?;
     all_are(&sole, 6).await?;
     ensure_eq!(host.as_slice::<u32>()?, [1; 100]);
     Ok(())
@@ -67,7 +67,7 @@ async fn queued_work_is_no_holder(subject: &Subject) -> Verdict {
     let (device, add) = (subject.open().await?, subject.kernel("add")?);
     let mut x = filled(&device, 1000, 1).await?;
     let copy = slow_copy(subject, &x, &device.create_stream()?).await?;
-    device.launch(add).donate(&mut x).scalar(1u32).scalar(1000u32).strict().await?;
+    device.launch(add).donate(&mut x).scalar(1u32).scalar(1000u32).no_copy().await?;
     all_are(&x, 2).await?;
     all_are(&copy, 1).await
 }
@@ -99,5 +99,12 @@ async fn a_mutable_tensor_is_written_in_place(subject: &Subject) -> Verdict {
     x.write_bytes(0, &[1]).await?;
     device.launch(add).write(&mut x).scalar(1u32).scalar(4u32).await?;
     ensure_eq!(x.to_vec::<u32>().await?, [2, 8, 8, 1]);
+
+    // A kernel reads it between two writes.
+    let launch = device.launch(subject.kernel("slow_copy")?).input(&x).output(DType::U32, [4]);
+    let [copy] = launch.scalar(4u32).scalar(3000u32).await?;
+    x.write(&[0u32; 4]).await?;
+    ensure_eq!(copy.to_vec::<u32>().await?, [2, 8, 8, 1]);
+    ensure!(x.freeze().try_into_mut().is_ok());
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! The cases of a full run, which take long or much memory.
 
-use tensorferry_core::{DType, GIB, KIB, MIB, Options, Result, Source, crc32c, crc32c_combine};
+use tensorferry_core::{DType, GIB, KIB, MIB, Options, ReadAt, Result, crc32c, crc32c_combine};
 
 use super::directions::{OFFSETS, check_download, check_range, check_upload};
 use crate::Subject;
@@ -59,7 +59,7 @@ impl Numbered {
     }
 }
 
-impl Source for Numbered {
+impl ReadAt for Numbered {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         buffer.copy_from_slice(&Self::bytes(offset, buffer.len() as u64));
         Ok(())

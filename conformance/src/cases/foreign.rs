@@ -28,7 +28,7 @@ async fn adopted_memory_is_freed_once_after_its_last_use(subject: &Subject) -> V
     // SAFETY: the memory is this device's, and nothing else has it.
     let tensor = unsafe { device.adopt(region, DType::U32, [1001]) }?;
     ensure_eq!(
-        (tensor.size(), tensor.allocated_size(), tensor.allocator_name()),
+        (tensor.byte_len(), tensor.allocated_size(), tensor.allocator_name()),
         (4004, 2 * MIB, "foreign")
     );
     let mut tensor = tensor.try_into_mut().map_err(|_| failure("it has one handle"))?;

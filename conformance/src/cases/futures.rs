@@ -1,5 +1,5 @@
 use futures_lite::future::{poll_once, zip};
-use tensorferry_core::{DType, Device, Error, ErrorKind, KIB, MIB, Options, Result, Source};
+use tensorferry_core::{DType, Device, Error, ErrorKind, KIB, MIB, Options, ReadAt, Result};
 
 use crate::Subject;
 use crate::check::*;
@@ -80,7 +80,7 @@ async fn two_requests_for_the_whole_budget_both_finish(subject: &Subject) -> Ver
 
 struct FailsAfter(u64);
 
-impl Source for FailsAfter {
+impl ReadAt for FailsAfter {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         buffer.fill(1);
         if offset < self.0 { Ok(()) } else { Err(Error::new(ErrorKind::Io, "the disk is gone")) }

@@ -28,7 +28,10 @@ async fn evict_and_prefetch_move_a_tensor_only_where_needed(subject: &Subject) -
         ensure!(tensor.is_on_device());
     }
     let stats = device.stats();
-    ensure_eq!((stats.bytes_to_device, stats.bytes_to_host), (3 * tensor.size(), tensor.size()));
+    ensure_eq!(
+        (stats.bytes_to_device, stats.bytes_to_host),
+        (3 * tensor.byte_len(), tensor.byte_len())
+    );
     let lease = tensor.lease().await?;
     tensor.evict().await?;
     ensure!(lease.tensor().is_on_device());
@@ -170,6 +173,6 @@ async fn a_refusal_names_the_largest_holders(subject: &Subject) -> Verdict {
     let error = refused(device.zeros(DType::U8, [12 * MIB]).await, ErrorKind::FullNow, &words)?;
     let holders: Vec<_> =
         error.holders().iter().map(|holder| (holder.bytes, holder.leased)).collect();
-    ensure_eq!(holders, [(8 * MIB, true), (small.size(), false)]);
+    ensure_eq!(holders, [(8 * MIB, true), (small.byte_len(), false)]);
     Ok(())
 }

@@ -233,7 +233,7 @@ async fn order_between_streams_is_automatic(subject: &Subject) -> Verdict {
             .scalar(1u32)
             .scalar(count)
             .grid(8)
-            .strict()
+            .no_copy()
             .on(&streams[(round + 1) % 3])
             .await?;
         x = slow_copy(subject, &x, &streams[(round + 2) % 3]).await?;

@@ -109,7 +109,10 @@ async fn a_tensor_that_is_given_away_is_freed_with_its_loan(subject: &Subject) -
     let tensor = device.alloc(DType::BF16, [3, 5]).await?;
     let loan = tensor.into_loan(&device.create_stream()?).await?;
     loan.ready().await?;
-    ensure_eq!((loan.dtype(), loan.shape().dims(), loan.size()), (DType::BF16, &[3, 5][..], 30));
+    ensure_eq!(
+        (loan.dtype(), loan.shape().dims(), loan.byte_len()),
+        (DType::BF16, &[3, 5][..], 30)
+    );
     ensure!(loan.is_writable() && device.stats().leased > 0, device.stats());
     drop(loan);
     ensure_eq!(device.stats().live, 0);

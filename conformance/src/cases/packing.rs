@@ -154,7 +154,7 @@ async fn a_tensor_above_the_budget_is_packed_too(subject: &Subject) -> Verdict {
     let tensors = load_weights(&device, 1, 5 * MIB + 6).await?;
     pass(&device, &tensors).await?;
     let ((up, down), (tensor, bytes)) = (pass(&device, &tensors).await?, &tensors[0]);
-    ensure!(up * 145 <= tensor.size() * 100 && down == 0, up, down);
+    ensure!(up * 145 <= tensor.byte_len() * 100 && down == 0, up, down);
     for (start, end) in [(3, 9), (16_384, 32_768), (16_384, 40_001), (2_500_001, 2_621_443)] {
         holds(&tensor.rows(start..end).await?, &bytes[2 * start as usize..2 * end as usize])
             .await?;

@@ -160,7 +160,7 @@ async fn a_tensor_above_the_budget_serves_its_rows(subject: &Subject) -> Verdict
             let before = device.stats().bytes_to_device;
             let rows = tensor.rows(start..end).await?;
             ensure!(rows.is_on_device());
-            ensure_eq!(device.stats().bytes_to_device - before, rows.size());
+            ensure_eq!(device.stats().bytes_to_device - before, rows.byte_len());
             holds(&rows, &bytes[(start * width) as usize..(end * width) as usize]).await?;
         }
         holds(&tensor.rows(1..).await?, &bytes[width as usize..]).await?;

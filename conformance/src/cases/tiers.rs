@@ -86,7 +86,7 @@ async fn what_kernels_write_goes_through_all_tiers(subject: &Subject) -> Verdict
         }
         ensure!(device.stats().spilled >= 16 * MIB, device.stats());
         for (tensor, number) in tensors.iter().zip(300u32..) {
-            holds(tensor, &number.to_le_bytes().repeat(tensor.size() as usize / 4)).await?;
+            holds(tensor, &number.to_le_bytes().repeat(tensor.byte_len() as usize / 4)).await?;
         }
         let stats = device.stats();
         ensure!(

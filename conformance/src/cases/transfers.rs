@@ -1,4 +1,4 @@
-use tensorferry_core::{DType, ErrorKind, KIB, MIB, Options, Shape, bf16};
+use tensorferry_core::{Complex, DType, ErrorKind, KIB, MIB, Options, Shape, bf16};
 
 use crate::Subject;
 use crate::check::*;
@@ -27,7 +27,7 @@ async fn every_dtype_survives(subject: &Subject) -> Verdict {
             let bytes = noise((shape[0] * shape[1] * dtype.bits()).div_ceil(8), seed);
             let tensor = device.upload_bytes(&bytes, dtype, shape).await?;
             ensure_eq!((tensor.dtype(), tensor.shape().dims()), (dtype, &shape[..]));
-            ensure_eq!(tensor.size(), bytes.len() as u64);
+            ensure_eq!(tensor.byte_len(), bytes.len() as u64);
             holds(&tensor, &bytes).await?;
         }
     }
@@ -100,7 +100,7 @@ async fn odd_sizes_leave_neighbours_alone(subject: &Subject) -> Verdict {
     }
     neighbours.push(noisy(&device, 256, 0).await?);
     for mut tensor in odd {
-        let bytes = noise(tensor.size(), 9);
+        let bytes = noise(tensor.byte_len(), 9);
         tensor.write_bytes(0, &bytes).await?;
         holds(&tensor.freeze(), &bytes).await?;
     }
@@ -162,7 +162,7 @@ async fn typed_access_checks_the_dtype(subject: &Subject) -> Verdict {
     refused(tensor.read_into(&mut [0u32]).await, kind, &["BF16", "U32"])?;
     refused(tensor.to_host().await?.as_slice::<f32>(), kind, &["BF16", "F32"])?;
     refused(tensor.copy().await?.write(&[0i16; 2]).await, kind, &["BF16", "I16"])?;
-    ensure_eq!(device.upload([[1.0f64, 2.0]], [1]).await?.dtype(), DType::C128);
+    ensure_eq!(device.upload([Complex { re: 1.0f64, im: 2.0 }], [1]).await?.dtype(), DType::C128);
     Ok(())
 }
 

@@ -18,12 +18,12 @@ fn value(variable: &Variable) -> Verdict<Tensor> {
 async fn a_snapshot_keeps_its_values_and_marks_the_absent(subject: &Subject) -> Verdict {
     let device = subject.open().await?;
     let (set, unset) =
-        (Variable::new(filled(&device, 3, 1).await?), Variable::uninitialised(&device, DType::U32));
+        (Variable::new(filled(&device, 3, 1).await?), Variable::uninit(&device, DType::U32));
     let before = device.stats();
     let snapshot = Variable::snapshot(&[&set, &unset, &set]);
     ensure_eq!(device.stats().live, before.live);
     let other = filled(&device, 5, 2).await?;
-    Variable::assign_all(&[(&set, &other), (&unset, &other)])?;
+    Variable::assign_all([(&set, other.clone()), (&unset, other.clone())])?;
     let [Some(first), None, Some(_)] = &snapshot[..] else {
         return Err(failure(format!("{snapshot:?}")));
     };
@@ -34,8 +34,7 @@ async fn a_snapshot_keeps_its_values_and_marks_the_absent(subject: &Subject) -> 
 
 async fn a_variable_keeps_its_dtype_and_not_its_shape(subject: &Subject) -> Verdict {
     let (device, axpy) = (subject.open().await?, subject.kernel("axpy")?);
-    let (x, variable) =
-        (filled(&device, 8, 2).await?, Variable::uninitialised(&device, DType::U32));
+    let (x, variable) = (filled(&device, 8, 2).await?, Variable::uninit(&device, DType::U32));
     let reading = device.launch(axpy).read(&variable).input(&x).output(DType::U32, [8]);
     refused(reading.scalar(1u32).scalar(8u32).await, ErrorKind::InvalidInput, &["uninitialised"])?;
     device
@@ -55,9 +54,9 @@ async fn a_variable_keeps_its_dtype_and_not_its_shape(subject: &Subject) -> Verd
         .scalar(6u32)
         .await?;
     let (other, floats) =
-        (Variable::uninitialised(&device, DType::U32), device.zeros(DType::F32, [1]).await?);
+        (Variable::uninit(&device, DType::U32), device.zeros(DType::F32, [1]).await?);
     refused(
-        Variable::assign_all(&[(&other, &x), (&variable, &floats)]),
+        Variable::assign_all([(&other, x.clone()), (&variable, floats.clone())]),
         ErrorKind::DTypeMismatch,
         &["F32"],
     )?;
@@ -70,11 +69,11 @@ async fn a_variable_is_updated_in_place_unless_a_snapshot_shares_it(subject: &Su
     let (device, add) = (subject.open().await?, subject.kernel("add")?);
     let variable = Variable::new(filled(&device, 10, 0).await?);
     let increment = || device.launch(add).update(&variable).scalar(1u32).scalar(10u32);
-    increment().strict().await?;
+    increment().no_copy().await?;
     let snapshot = value(&variable)?;
-    refused(increment().strict().await, ErrorKind::Shared, &[])?;
+    refused(increment().no_copy().await, ErrorKind::Shared, &[])?;
     increment().await?;
-    increment().strict().await?;
+    increment().no_copy().await?;
     all_are(&snapshot, 1).await?;
     all_are(&value(&variable)?, 3).await
 }

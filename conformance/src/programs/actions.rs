@@ -225,11 +225,11 @@ impl Model<'_> {
             Action::Prefetch => _ = attempts.make(tensor.prefetch()).await?,
             Action::Lease => {
                 let lease = &mut self.leases[random.usize(..2)];
-                if lease.take().is_none() && tensor.size() < 200 * KIB {
+                if lease.take().is_none() && tensor.byte_len() < 200 * KIB {
                     *lease = attempts.make(tensor.lease()).await?;
                 }
             }
-            Action::Keep if tensor.size() < 50 * KIB => {
+            Action::Keep if tensor.byte_len() < 50 * KIB => {
                 attempts.make(tensor.keep_resident()).await?;
             }
             Action::Keep => {

@@ -15,7 +15,7 @@ fn unsupported(what: &str) -> Error {
 }
 
 /// How one device differs from others. A backend starts from `default()` and sets what it has.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Capabilities {
     /// Streams run side by side. Without this the device has one stream, for everything.

@@ -132,11 +132,10 @@ impl ComputeStream {
         let (swap, operation) =
             (self.device.swap().clone(), Operation::new(Label::copy("foreign work", 0)));
         let fence = swap.link.streams.submit(self.id, operation, |_| Ok(())).fence();
-        self.device.swap().tasks.spawn(async move {
-            swap.link.streams.wait(fence).await;
-            drop(value);
-            Ok(())
-        });
+        self.device
+            .swap()
+            .tasks
+            .drop_after(async move { swap.link.streams.wait(fence).await }, value);
     }
 
     pub(crate) fn id(&self) -> StreamId {

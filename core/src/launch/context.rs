@@ -39,14 +39,14 @@ pub struct LaunchContext<'a> {
     pub(super) computation: Computation,
     pub(super) arguments: Vec<LaunchArgument<'a>>,
     pub(super) stream: Option<ComputeStream>,
-    pub(super) strict: bool,
+    pub(super) no_copy: bool,
 }
 
 impl Device {
     /// Prepares a run of `computation`.
     pub fn run<'a>(&self, computation: &Computation) -> LaunchContext<'a> {
         let (device, computation) = (self.clone(), computation.clone());
-        LaunchContext { device, computation, arguments: Vec::new(), stream: None, strict: false }
+        LaunchContext { device, computation, arguments: Vec::new(), stream: None, no_copy: false }
     }
 }
 
@@ -90,8 +90,8 @@ impl<'a> LaunchContext<'a> {
     }
 
     /// Refuses the run, as [`Shared`](crate::ErrorKind::Shared), if a donation would need a copy.
-    pub fn strict(mut self) -> Self {
-        self.strict = true;
+    pub fn no_copy(mut self) -> Self {
+        self.no_copy = true;
         self
     }
 

@@ -18,5 +18,5 @@ pub use computation::{
 };
 pub use context::{LaunchArgument, LaunchContext};
 pub use kernel::{IntoGrid, Kernel};
-pub use plain::Launch;
+pub use plain::{Launch, Readable};
 pub use variable::Variable;

@@ -23,7 +23,7 @@ pub(super) struct Draft<'a> {
     pub given: Vec<Given<'a>>,
     pub grid: Result<[u32; 3]>,
     pub stream: Option<ComputeStream>,
-    strict: bool,
+    no_copy: bool,
 }
 
 /// One of the kernel's arguments.
@@ -36,20 +36,47 @@ pub(super) enum Given<'a> {
     Assigned(&'a Variable, Result<Layout>),
 }
 
+/// What a kernel can read: a [`Tensor`] or a [`TensorMut`].
+pub trait Readable: sealed::Readable {}
+
+mod sealed {
+    /// Nobody else may have a `TensorMut`'s tensor. A launch has it only until it is queued.
+    #[derive(Debug)]
+    pub struct Key;
+
+    pub trait Readable {
+        fn as_tensor(&self, key: Key) -> &crate::Tensor;
+    }
+}
+
+impl Readable for Tensor {}
+impl sealed::Readable for Tensor {
+    fn as_tensor(&self, _: sealed::Key) -> &Tensor {
+        self
+    }
+}
+
+impl Readable for TensorMut {}
+impl sealed::Readable for TensorMut {
+    fn as_tensor(&self, _: sealed::Key) -> &Tensor {
+        &self.0
+    }
+}
+
 impl Device {
     /// Prepares a launch of `kernel`, with one workgroup unless [`grid`](Launch::grid) says otherwise.
     pub fn launch<'a>(&self, kernel: &Kernel) -> Launch<'a, 0> {
         let (device, kernel, given) = (self.clone(), kernel.clone(), Vec::with_capacity(8));
         Launch {
-            draft: Draft { device, kernel, given, grid: Ok([1; 3]), stream: None, strict: false },
+            draft: Draft { device, kernel, given, grid: Ok([1; 3]), stream: None, no_copy: false },
         }
     }
 }
 
 impl<'a, const N: usize> Launch<'a, N> {
     /// A tensor that the kernel reads.
-    pub fn input(self, tensor: &'a Tensor) -> Self {
-        self.with(Given::Argument(LaunchArgument::Input(tensor)))
+    pub fn input(self, tensor: &'a impl Readable) -> Self {
+        self.with(Given::Argument(LaunchArgument::Input(tensor.as_tensor(sealed::Key))))
     }
 
     /// A tuple that the kernel reads, as one argument.
@@ -82,12 +109,12 @@ impl<'a, const N: usize> Launch<'a, N> {
         self.with(Given::Assigned(variable, Layout::new(variable.dtype(), shape)))
     }
 
-    /// A number.
+    /// A number. Give a literal its suffix: `0.5` is an `f64`, and `2` an `i32`.
     pub fn scalar(self, value: impl Into<Scalar>) -> Self {
         self.with(Given::Argument(LaunchArgument::Scalar(value.into())))
     }
 
-    /// How many workgroups run. With none, the kernel does not run.
+    /// How many workgroups run. With zero, the kernel does not run.
     pub fn grid(mut self, workgroups: impl IntoGrid) -> Self {
         self.draft.grid = workgroups.into_grid();
         self
@@ -99,9 +126,9 @@ impl<'a, const N: usize> Launch<'a, N> {
         self
     }
 
-    /// As [`LaunchContext::strict`].
-    pub fn strict(mut self) -> Self {
-        self.draft.strict = true;
+    /// As [`LaunchContext::no_copy`].
+    pub fn no_copy(mut self) -> Self {
+        self.draft.no_copy = true;
         self
     }
 
@@ -120,7 +147,7 @@ impl<'a, const N: usize> Launch<'a, N> {
 impl<'a> Draft<'a> {
     /// The same launch, as a run of a computation.
     fn into_run(self) -> Result<LaunchContext<'a>> {
-        let Self { device, kernel, given, grid, stream, strict } = self;
+        let Self { device, kernel, given, grid, stream, no_copy } = self;
         let (mut builder, mut arguments, mut outputs) =
             (Computation::builder(), Vec::new(), Vec::new());
         builder.step(&kernel, grid?);
@@ -166,7 +193,7 @@ impl<'a> Draft<'a> {
             arguments.push(argument);
         }
         let computation = builder.build(Tree::tuple(outputs))?;
-        Ok(LaunchContext { device, computation, arguments, stream, strict })
+        Ok(LaunchContext { device, computation, arguments, stream, no_copy })
     }
 }
 

@@ -108,7 +108,7 @@ async fn take_donations(context: &LaunchContext<'_>, steps: &mut Steps) -> Resul
             steps.device().swap().promises_settled().await;
         }
         let in_place = is_mutable || tensor.handles() == SOLE_HANDLES;
-        if !in_place && context.strict {
+        if !in_place && context.no_copy {
             let message = format!(
                 "argument {argument}, {tensor:?}, has other handles, so donating it needs a copy"
             );

@@ -31,13 +31,13 @@ pub(super) struct State {
 
 impl Variable {
     /// A variable with no value yet.
-    pub fn uninitialised(device: &Device, dtype: DType) -> Self {
+    pub fn uninit(device: &Device, dtype: DType) -> Self {
         Self(Arc::new(Cell { state: Mutex::default(), dtype, device: device.clone() }))
     }
 
     /// A variable that starts as `value`.
     pub fn new(value: Tensor) -> Self {
-        let variable = Self::uninitialised(value.device(), value.dtype());
+        let variable = Self::uninit(value.device(), value.dtype());
         variable.0.state.lock().value = Some(value);
         variable
     }
@@ -58,8 +58,8 @@ impl Variable {
     }
 
     /// Gives it a new value, of any shape.
-    pub fn assign(&self, value: &Tensor) -> Result<()> {
-        Self::assign_all(&[(self, value)])
+    pub fn assign(&self, value: Tensor) -> Result<()> {
+        Self::assign_all([(self, value)])
     }
 
     /// The values of several variables at one moment. Nothing is copied, and an uninitialised
@@ -70,13 +70,14 @@ impl Variable {
     }
 
     /// Assigns several variables at one moment, or none if one value does not suit.
-    pub fn assign_all(assignments: &[(&Self, &Tensor)]) -> Result<()> {
-        for (variable, value) in assignments {
+    pub fn assign_all<'a>(assignments: impl IntoIterator<Item = (&'a Self, Tensor)>) -> Result<()> {
+        let assignments: Vec<_> = assignments.into_iter().collect();
+        for (variable, value) in &assignments {
             variable.device().check_is(value.device(), "the value")?;
             value.layout().check_dtype(variable.dtype())?;
         }
         let mut locked = Locked::new(assignments.iter().map(|&(variable, _)| variable));
-        assignments.iter().for_each(|&(variable, value)| locked.assign(variable, value.clone()));
+        assignments.into_iter().for_each(|(variable, value)| locked.assign(variable, value));
         Ok(())
     }
 

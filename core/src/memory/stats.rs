@@ -1,5 +1,5 @@
 /// A device's memory and traffic at one moment. Sizes are in bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Stats {
     /// The most that `reserved` can be. `None` where the device's memory is unknown and no budget

@@ -16,7 +16,7 @@ use crate::portable::{BoxFuture, MaybeSend};
 /// it is first polled, and stops when it is dropped. Dropping or forgetting a completion is always
 /// sound: memory that it borrows for `'a` is only touched during a poll.
 ///
-/// Waiting for one inside a CPU kernel or a [`Source`](crate::Source) is an error, since those hold up
+/// Waiting for one inside a CPU kernel or a [`ReadAt`](crate::ReadAt) is an error, since those hold up
 /// a device's work.
 #[must_use = "await it, or call `wait` or `on_done`"]
 pub struct Completion<'a, T> {

@@ -55,6 +55,27 @@ impl Tasks {
             Ok(())
         }));
     }
+
+    /// Drops a value of the user's once `future` has ended. Its destructor may block, so that is not
+    /// left to a thread that transfers need, or that closing waits for.
+    pub fn drop_after(
+        &self,
+        future: impl Future<Output = ()> + MaybeSend + 'static,
+        value: impl MaybeSend + 'static,
+    ) {
+        if self.scheduler().is_some() {
+            return drop(self.spawn(async move {
+                future.await;
+                drop(value);
+                Ok(())
+            }));
+        }
+        let waiting = async move {
+            future.await;
+            Ok(())
+        };
+        self.spawn_then(waiting, move |_| drop(value));
+    }
 }
 
 async fn catching<T>(who: &str, future: impl Future<Output = Result<T>>) -> Result<T> {

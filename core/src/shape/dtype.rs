@@ -81,6 +81,21 @@ pub trait Element: bytemuck::Pod + Send + Sync {
     const DTYPE: DType;
 }
 
+/// An element of `C64` or `C128`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct Complex<T> {
+    /// The real part.
+    pub re: T,
+    /// The imaginary part.
+    pub im: T,
+}
+
+// SAFETY: two fields of one type have no padding, and any bytes that suit them suit it.
+unsafe impl<T: bytemuck::Zeroable> bytemuck::Zeroable for Complex<T> {}
+// SAFETY: as above.
+unsafe impl<T: bytemuck::Pod> bytemuck::Pod for Complex<T> {}
+
 pub(crate) fn dtype_of<T: Element>() -> DType {
     const { assert!(size_of::<T>() as u64 * 8 == T::DTYPE.bits(), "Element::DTYPE has another width") };
     T::DTYPE
@@ -95,5 +110,5 @@ macro_rules! elements {
 elements! {
     u8 => U8, i8 => I8, u16 => U16, i16 => I16, u32 => U32, i32 => I32, u64 => U64, i64 => I64,
     half::f16 => F16, half::bf16 => BF16, f32 => F32, f64 => F64,
-    [f32; 2] => C64, [f64; 2] => C128,
+    Complex<f32> => C64, Complex<f64> => C128,
 }

@@ -17,7 +17,7 @@ impl Layout {
     }
 
     pub fn size(&self) -> u64 {
-        self.shape.size_as(self.dtype)
+        self.shape.byte_len_as(self.dtype)
     }
 
     pub fn check_element<T: Element>(&self) -> Result<()> {

@@ -8,7 +8,7 @@ mod tree;
 
 pub use dims::{IntoShape, Shape};
 pub(crate) use dtype::dtype_of;
-pub use dtype::{DType, Element};
+pub use dtype::{Complex, DType, Element};
 pub(crate) use layout::Layout;
 pub use scalar::Scalar;
 pub use tree::{MAX_TREE_DEPTH, Tree};

@@ -13,7 +13,7 @@ use crate::memory::{Block, HostBlock};
 use crate::order::{Fences, Operation};
 use crate::shape::Layout;
 use crate::trace::Label;
-use crate::transfer::{Input, Runs, Source, Stall, UploadProgress};
+use crate::transfer::{Input, ReadAt, Runs, Stall, UploadProgress};
 use crate::units::MIB;
 
 /// These bound the time for which a batch has the table's lock, and keep its lists in the cache.
@@ -32,7 +32,7 @@ struct Joined<'a> {
     ends: &'a [u64],
 }
 
-impl Source for Joined<'_> {
+impl ReadAt for Joined<'_> {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let (first, end) =
             (self.ends.partition_point(|&end| end <= offset), offset + buffer.len() as u64);

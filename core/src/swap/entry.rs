@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Block, HostBlock, Spilled};
 use crate::order::{Fences, Work};
 use crate::shape::Layout;
-use crate::transfer::{Input, Packed, Source};
+use crate::transfer::{Input, Packed, ReadAt};
 
 /// A tensor's block on the device.
 pub(super) struct Resident {
@@ -72,7 +72,7 @@ impl Backup {
 
 struct Zeros;
 
-impl Source for Zeros {
+impl ReadAt for Zeros {
     fn read_at(&self, _: u64, buffer: &mut [u8]) -> Result<()> {
         buffer.fill(0);
         Ok(())
@@ -132,6 +132,8 @@ pub(super) struct Entry {
     pub spared_until: Option<Instant>,
     /// A computation has yet to queue a write to it.
     pub promised: bool,
+    /// A borrower may write it, so even overwriting it is refused.
+    pub is_lent: bool,
     /// Its block is to be a whole region.
     pub lives_alone: bool,
     /// How many regions were asked for on its behalf, and waited for, since it last got a block.
@@ -168,6 +170,7 @@ impl Entry {
             sent_away: false,
             spared_until: None,
             promised: false,
+            is_lent: false,
             lives_alone: false,
             requests: 0,
             abandoned: false,

@@ -9,7 +9,7 @@ use super::table::Table;
 use super::{Access, Storage, Swap};
 use crate::backend::{Advice, Span};
 use crate::error::{ErrorKind, Result};
-use crate::order::{Fences, Operation};
+use crate::order::{Fences, Operation, threads};
 use crate::shape::Layout;
 use crate::trace::Label;
 
@@ -48,21 +48,32 @@ impl Swap {
 
     /// Drops fixed memory once the device has left it. That runs the user's deleter.
     pub(super) fn retire(self: &Arc<Self>, fixed: Fixed, uses: Fences) {
-        let (swap, is_idle) = (self.clone(), self.link.streams.first_pending(&uses).is_none());
-        let end = move |swap: &Arc<Swap>| {
+        let is_idle = self.link.streams.first_pending(&uses).is_none();
+        let swap = self.clone();
+        let ended = async move {
+            while let Some(fence) = swap.link.streams.first_pending(&uses) {
+                swap.link.streams.wait(fence).await;
+            }
+        };
+        if !fixed.is_charged() {
+            if !(is_idle && threads::is_outside()) {
+                self.tasks.drop_after(ended, fixed);
+            }
+            return;
+        }
+        let swap = self.clone();
+        let end = move || {
             drop(fixed);
             let mut table = swap.lock();
             table.retiring -= 1;
             table.announce_release();
         };
         if is_idle {
-            return end(self);
+            return end();
         }
         self.tasks.spawn(async move {
-            while let Some(fence) = swap.link.streams.first_pending(&uses) {
-                swap.link.streams.wait(fence).await;
-            }
-            end(&swap);
+            ended.await;
+            end();
             Ok(())
         });
     }

@@ -32,7 +32,9 @@ impl Storage {
         if access != Access::Read && span.is_some() {
             // Nothing else would order later uses behind the work of a loan that is forgotten.
             let unreturned = Error::invalid("the tensor was lent for writing, and never came back");
-            self.swap.lock().update(self.key.id, |entry| entry.failure = Some(unreturned));
+            self.swap.lock().update(self.key.id, |entry| {
+                (entry.failure, entry.is_lent) = (Some(unreturned), true)
+            });
         }
         Ok(Lent { _held, access, span, begun })
     }
@@ -47,6 +49,7 @@ impl Storage {
         let now = table.stamp();
         let pinned = table.update(id, |entry| {
             entry.pins += 1;
+            entry.is_lent &= access == Access::Read;
             Pinned::for_use(id, entry, access, false, now)
         });
         drop(table);

@@ -110,7 +110,7 @@ impl Table {
             {
                 return Ok(Some(Obstacle::Pins(self.epoch)));
             }
-            if access != Access::Overwrite {
+            if access != Access::Overwrite || entry.is_lent {
                 entry.check()?;
             }
             // An update drops the backup, so the swap-in must be known to have worked.

@@ -90,7 +90,7 @@ pub(super) struct Table {
     pub epoch: u64,
     pub waiters: Vec<Waker>,
     pub deferred: Deferred,
-    /// How many pieces of fixed memory have yet to be dropped.
+    /// How many pieces of unified memory have yet to be dropped.
     pub retiring: u32,
     pub spills: u32,
     /// How many departures are looking for room on the host.
@@ -261,8 +261,8 @@ impl Table {
         match memory {
             Memory::Pooled(block) => self.pool.free(block, uses, &self.streams),
             Memory::Fixed(fixed) => {
+                self.retiring += u32::from(fixed.is_charged());
                 self.deferred.retired.push((fixed, uses));
-                self.retiring += 1;
             }
         }
     }

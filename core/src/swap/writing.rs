@@ -14,7 +14,7 @@ use super::{Access, Pins, Storage};
 use crate::backend::COPY_ALIGNMENT;
 use crate::error::Result;
 use crate::memory::SpillFile;
-use crate::transfer::{Input, Source, Target, UploadProgress};
+use crate::transfer::{Input, ReadAt, Target, UploadProgress};
 
 /// A backup that is the only copy, and that nothing else touches until this is dropped.
 struct Rewrite<'a> {
@@ -57,7 +57,7 @@ struct Patched<'a> {
     range: Range<u64>,
 }
 
-impl Source for Patched<'_> {
+impl ReadAt for Patched<'_> {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let place = |at: u64| at.saturating_sub(offset).min(buffer.len() as u64) as usize;
         let (start, end) = (place(self.range.start), place(self.range.end));

@@ -7,7 +7,7 @@ use crate::order::Completion;
 use crate::portable::MaybeSend;
 use crate::shape::{DType, Element, IntoShape, Layout, dtype_of};
 use crate::swap::{Access, Storage};
-use crate::transfer::{Input, Source, Target};
+use crate::transfer::{Input, ReadAt, Target};
 
 impl Device {
     /// Copies `values` to the device: a borrowed slice, or an owned buffer such as a `Vec`.
@@ -53,7 +53,7 @@ impl Device {
     /// file, for its first use. So loading more than the budget does not push it all through the device.
     pub fn load<'a>(
         &self,
-        source: impl Source + 'a,
+        source: impl ReadAt + 'a,
         dtype: DType,
         shape: impl IntoShape,
     ) -> Completion<'a, Tensor> {

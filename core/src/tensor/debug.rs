@@ -21,7 +21,11 @@ impl Tensor {
 impl HostTensor {
     /// As [`Tensor::debug_string`].
     pub fn debug_string(&self, max_bytes: u64) -> String {
-        describe(self.layout(), "the host", &self.as_bytes()[..max_bytes.min(self.size()) as usize])
+        describe(
+            self.layout(),
+            "the host",
+            &self.as_bytes()[..max_bytes.min(self.byte_len()) as usize],
+        )
     }
 }
 

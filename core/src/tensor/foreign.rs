@@ -62,7 +62,7 @@ impl ComputeStream {
         // SAFETY: nobody has the tensor before the stream's work counts as its write.
         let adopted = unsafe { self.device().adopt(region.clone(), dtype, shape) };
         match &adopted {
-            Ok(tensor) if tensor.size() > 0 => {
+            Ok(tensor) if tensor.byte_len() > 0 => {
                 tensor.0.storage.count_as_access(Access::Update, self.id(), Vec::new())
             }
             _ => self.keep_until_done(region),

@@ -56,7 +56,7 @@ impl Lease {
     pub(super) fn buffer(&self) -> Option<DeviceBuffer> {
         self.block
             .as_ref()
-            .map(|block| DeviceBuffer { address: block.address(), size: self.tensor.size() })
+            .map(|block| DeviceBuffer { address: block.address(), size: self.tensor.byte_len() })
     }
 }
 

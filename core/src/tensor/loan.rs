@@ -19,7 +19,7 @@ use crate::swap::{Access, Lent};
 /// on the stream counts as a use of the tensor, so nobody has to wait for it.
 ///
 /// The borrower's work runs even if the tensor's writer fails, which [`ready`](Self::ready) tells.
-/// A tensor whose loan for writing is forgotten fails until all of it is written anew.
+/// A tensor whose loan for writing is forgotten fails from then on.
 #[must_use = "the loan ends when it is dropped"]
 pub struct Loan<'a> {
     /// `None` only while it is dropped.

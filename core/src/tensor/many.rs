@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::order::Completion;
 use crate::shape::{DType, IntoShape, Layout};
 use crate::swap::{Batched, Incoming};
-use crate::transfer::{Input, Source};
+use crate::transfer::{Input, ReadAt};
 
 impl Device {
     /// Uploads each slice, as [`upload`](Self::upload) does. Small neighbours travel as one transfer,
@@ -26,7 +26,7 @@ impl Device {
 
     /// Loads each source, as [`load`](Self::load) does, and as fast as
     /// [`upload_many`](Self::upload_many).
-    pub fn load_many<'a, S: Source + 'a>(
+    pub fn load_many<'a, S: ReadAt + 'a>(
         &self,
         sources: impl IntoIterator<Item = (S, DType, impl IntoShape)>,
     ) -> Completion<'a, Vec<Tensor>> {

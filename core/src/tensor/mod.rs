@@ -14,7 +14,7 @@ macro_rules! layout_accessors {
         }
 
         /// The logical size in bytes: the elements, and no padding.
-        pub fn size(&self) -> u64 {
+        pub fn byte_len(&self) -> u64 {
             self.layout().size()
         }
     };

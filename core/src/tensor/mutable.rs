@@ -117,7 +117,7 @@ impl TensorMut {
         source: &'a Tensor,
     ) -> Completion<'a, ()> {
         self.change(offset, |value, offset| {
-            value.storage.copy_from(offset, &source.0.storage, 0..source.size())
+            value.storage.copy_from(offset, &source.0.storage, 0..source.byte_len())
         })
     }
 

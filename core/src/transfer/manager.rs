@@ -8,7 +8,7 @@ use crate::portable::{MaybeSend, MaybeSync};
 /// A call advances its transfer by one batch, and is made again until the transfer is done. A batch
 /// that fails ends the transfer, whatever the call returns.
 pub trait TransferManager: MaybeSend + MaybeSync + 'static {
-    /// Advances a copy from ordinary memory, or from a [`Source`](super::Source), to the device.
+    /// Advances a copy from ordinary memory, or from a [`ReadAt`](super::ReadAt), to the device.
     fn upload(&self, upload: Upload<'_>) -> Result<()> {
         upload.through_staging()
     }

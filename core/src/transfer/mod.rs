@@ -28,7 +28,7 @@ pub(crate) use packed::{Packed, Unpacked};
 use room::Room;
 pub(crate) use room::Runs;
 pub(crate) use source::Input;
-pub use source::Source;
+pub use source::ReadAt;
 pub(crate) use target::Target;
 pub use upload::Upload;
 pub(crate) use upload::UploadProgress;

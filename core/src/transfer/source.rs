@@ -11,12 +11,12 @@ use crate::portable::{MaybeSend, MaybeSync};
 /// [`Device::load`](crate::Device::load) reads it from several threads at once, straight into
 /// pinned memory. The load holds memory of the device meanwhile, so a [`Completion`](crate::Completion)
 /// that the source waits for fails.
-pub trait Source: MaybeSend + MaybeSync {
+pub trait ReadAt: MaybeSend + MaybeSync {
     /// Fills all of `buffer` with the bytes from `offset` on.
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
 }
 
-impl Source for [u8] {
+impl ReadAt for [u8] {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let rest = usize::try_from(offset).ok().and_then(|offset| self.get(offset..));
         let bytes = rest.and_then(|rest| rest.get(..buffer.len())).ok_or_else(|| {
@@ -31,7 +31,7 @@ impl Source for [u8] {
     }
 }
 
-impl<S: Source + ?Sized> Source for &S {
+impl<S: ReadAt + ?Sized> ReadAt for &S {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         (**self).read_at(offset, buffer)
     }
@@ -51,7 +51,7 @@ pub(crate) enum Origin<'a> {
     Block(&'a Arc<HostBlock>),
     Packed(&'a Packed),
     Spilled(&'a Spilled),
-    Source(&'a dyn Source),
+    Source(&'a dyn ReadAt),
 }
 
 impl<'a> Input<'a> {
@@ -71,7 +71,7 @@ impl<'a> Input<'a> {
         Self { origin: Origin::Spilled(spilled), start: 0 }
     }
 
-    pub fn source(source: &'a dyn Source) -> Self {
+    pub fn source(source: &'a dyn ReadAt) -> Self {
         Self { origin: Origin::Source(source), start: 0 }
     }
 

@@ -30,7 +30,7 @@ impl Scale {
 }
 
 pub fn draw(phases: &[Phase]) -> String {
-    let samples: Vec<_> = phases.iter().flat_map(|phase| &phase.samples).copied().collect();
+    let samples: Vec<_> = phases.iter().flat_map(|phase| &phase.samples).cloned().collect();
     let Some(last) = samples.last() else { return String::new() };
     let budget = last.stats.budget.unwrap_or(0);
     let most = samples.iter().map(|sample| sample.stats.host_live).fold(budget, u64::max);

@@ -13,7 +13,7 @@ pub async fn open(file: File) -> Result<Checkpoint> {
     if picked.read(8..9).await? != b"{" {
         return Err(Error::new(ErrorKind::Format, format!("{name} is not a safetensors file")));
     }
-    Checkpoint::from_reader(&name, picked).await
+    Checkpoint::from_range_reader(&name, picked).await
 }
 
 struct Picked(File);

@@ -47,11 +47,11 @@ async fn run(platform: &str, request: Request) -> Result<String> {
     let budget: Budget = request.budget.parse()?;
     let checkpoint = file::open(request.file).await?;
     let device = tensorferry::open(Options::new().device(platform).budget(budget)).await?;
-    let timeline = Timeline::new(&device, checkpoint.size());
+    let timeline = Timeline::new(&device, checkpoint.byte_len());
     let streaming = stream::verify(&checkpoint, &device, request.passes, &timeline);
     let outcome = or(streaming, keep_drawing(&timeline)).await;
     page::draw(&timeline);
-    outcome.map(|()| summary(checkpoint.entries().len(), checkpoint.size(), &device))
+    outcome.map(|()| summary(checkpoint.entries().len(), checkpoint.byte_len(), &device))
 }
 
 /// Never ends. The library leaves the page its turns, so this runs during a load too.

@@ -17,7 +17,7 @@ pub async fn verify(
     let mut expected = Vec::new();
     for entry in checkpoint.entries() {
         expected.push(entry.checksum().await?);
-        timeline.advance(entry.size());
+        timeline.advance(entry.byte_len());
     }
 
     timeline.begin("load");
@@ -33,7 +33,7 @@ pub async fn verify(
                 let message = format!("tensor {:?} differs from the file", entry.name());
                 return Err(Error::new(ErrorKind::Io, message));
             }
-            timeline.advance(entry.size());
+            timeline.advance(entry.byte_len());
         }
     }
     // While the tensors are still there.

@@ -5,7 +5,7 @@ use std::cell::{Ref, RefCell};
 use tensorferry::{Device, Stats};
 use web_time::Instant;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Sample {
     pub seconds: f64,
     pub stats: Stats,
@@ -20,11 +20,11 @@ pub struct Phase {
 
 impl Phase {
     pub fn first(&self) -> Sample {
-        self.samples[0]
+        self.samples[0].clone()
     }
 
     pub fn last(&self) -> Sample {
-        self.samples[self.samples.len() - 1]
+        self.samples[self.samples.len() - 1].clone()
     }
 }
 
@@ -53,7 +53,7 @@ impl Timeline {
     pub fn sample(&self) -> Sample {
         let sample =
             Sample { seconds: self.start.elapsed().as_secs_f64(), stats: self.device.stats() };
-        self.change_phase(|phase| phase.samples.push(sample));
+        self.change_phase(|phase| phase.samples.push(sample.clone()));
         sample
     }
 

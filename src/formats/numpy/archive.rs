@@ -8,7 +8,7 @@ use super::header::Header;
 use super::member::{Member, Reading, unreadable};
 use super::{bytes_after, entry};
 use crate::formats::blob::Blob;
-use crate::formats::content::Content;
+use crate::formats::content::{Content, Cursor};
 use crate::formats::sniff::NPY_MAGIC;
 use crate::formats::{CUT_OFF, Format, Listing, malformed, unsupported};
 use crate::{ByteSize, Error, ErrorKind, GIB, Result};
@@ -42,7 +42,7 @@ pub fn list_archive(blob: &Blob) -> Result<Listing> {
         match why_unreadable(&record) {
             _ if record.is_dir() && member.size == 0 => {}
             Some(reason) => listing.skip(name, reason),
-            None => members.push((name, member)),
+            None => members.push((name, member, path.ends_with(SUFFIX))),
         }
     }
     // What is left of a file may end in another archive, which an array's bytes happened to be.
@@ -57,17 +57,17 @@ pub fn list_archive(blob: &Blob) -> Result<Listing> {
         )));
     }
 
-    members.sort_by_key(|(_, member)| member.range.start);
+    members.sort_by_key(|(_, member, _)| member.range.start);
     // Members that share bytes would expand without limit.
-    if let Some([_, (name, _)]) =
+    if let Some([_, (name, ..)]) =
         members.array_windows().find(|[a, b]| a.1.range.end >= b.1.range.start)
     {
         return Err(in_member(name)(malformed(
             "the archive is damaged: it overlaps another member",
         )));
     }
-    for (name, member) in members {
-        add(&mut listing, &name, Arc::new(member)).map_err(in_member(&name))?;
+    for (name, member, is_named_npy) in members {
+        add(&mut listing, &name, is_named_npy, Arc::new(member)).map_err(in_member(&name))?;
     }
     let is_pickle = |name: &str| name.rsplit('/').next() == Some("data.pkl");
     if listing.entries.is_empty() && listing.skipped.iter().any(|it| is_pickle(it.name())) {
@@ -117,16 +117,22 @@ fn why_unreadable(record: &ZipFileHeaderRecord<'_>) -> Option<String> {
     }
 }
 
-fn add(listing: &mut Listing, name: &str, member: Arc<Member>) -> Result<()> {
+fn add(listing: &mut Listing, name: &str, is_named_npy: bool, member: Arc<Member>) -> Result<()> {
     check_size(&member)?;
     let (mut reading, mut magic) = (Reading::new(member.clone()), [0; NPY_MAGIC.len()]);
     reading.take(&mut magic[..member.size.min(NPY_MAGIC.len() as u64) as usize])?;
-    if magic != NPY_MAGIC {
+    // A damaged array must not pass for something else, and be left out.
+    let mut skip = |reading: &mut Reading, reason| {
+        futures_lite::future::block_on(reading.verify()).map(|()| listing.skip(name, reason))
+    };
+    if magic != NPY_MAGIC && !is_named_npy {
         listing.skip(name, "it is not a NumPy array");
         return Ok(());
+    } else if magic != NPY_MAGIC {
+        return skip(&mut reading, "it is not a NumPy array".into());
     }
     match Header::read(member.size, |_, part| reading.take(part))? {
-        Header { array: Err(reason), .. } => listing.skip(name, reason),
+        Header { array: Err(reason), .. } => skip(&mut reading, reason)?,
         Header { array: Ok(array), len } => {
             if let after @ 1.. = bytes_after(&array, len, member.size)? {
                 return Err(malformed(format_args!("{after} bytes follow its array")));

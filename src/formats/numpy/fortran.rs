@@ -174,7 +174,7 @@ mod tests {
         ) {
             let (shape, width) = (Shape::new(&dims).unwrap(), dtype.bits() / 8);
             let share = |share: f64| (share * (shape.element_count() + 1) as f64) as u64;
-            let mut file = vec![0; 3 + shape.size_as(dtype) as usize];
+            let mut file = vec![0; 3 + shape.byte_len_as(dtype) as usize];
             fastrand::Rng::with_seed(seed).fill(&mut file);
             let expected = by_definition(&dims, width as usize, &file[3..]);
 

@@ -14,7 +14,7 @@ use crate::backend::BoxFuture;
 use crate::formats::blob::Blob;
 use crate::formats::content::{Buffered, Cursor};
 use crate::formats::{malformed, room};
-use crate::{Error, KIB, MIB, Result, Source};
+use crate::{Error, KIB, MIB, ReadAt, Result};
 
 /// What is inflated in one poll.
 const STEP: u64 = MIB;
@@ -69,7 +69,7 @@ impl Reading {
     }
 
     fn read_stored(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        Source::read_at(&self.member.archive, self.member.range.start + offset, buffer)
+        ReadAt::read_at(&self.member.archive, self.member.range.start + offset, buffer)
     }
 
     async fn skip_to(&mut self, offset: u64) -> Result<()> {
@@ -123,7 +123,7 @@ impl Cursor for Reading {
 impl ReaderAt for Blob {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         let len = self.len.saturating_sub(offset).min(buffer.len() as u64) as usize;
-        Source::read_at(self, offset.min(self.len), &mut buffer[..len])
+        ReadAt::read_at(self, offset.min(self.len), &mut buffer[..len])
             .map_err(io::Error::other)?;
         Ok(len)
     }

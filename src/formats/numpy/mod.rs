@@ -27,7 +27,7 @@ use super::blob::Blob;
 use super::content::Content;
 use super::outgoing::{Outgoing, Pump, Sink};
 use super::{CUT_OFF, Entry, Format, Listing, io_failed, malformed};
-use crate::{Result, Source};
+use crate::{ReadAt, Result};
 
 pub(super) fn list(blob: &Blob) -> Result<Listing> {
     let (name, mut listing) = (blob.stem(), Listing::new(Format::Npy));
@@ -64,7 +64,7 @@ pub(super) async fn write(
 
 /// How many bytes a file of `len` has after an array that begins at `start`.
 fn bytes_after(array: &Array, start: u64, len: u64) -> Result<u64> {
-    let end = start + array.shape.size_as(array.element.dtype);
+    let end = start + array.shape.byte_len_as(array.element.dtype);
     len.checked_sub(end).ok_or_else(|| {
         malformed(format_args!("{CUT_OFF}: it has {len} bytes, and its header describes {end}"))
     })

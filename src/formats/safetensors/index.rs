@@ -99,8 +99,10 @@ impl Index {
             for entry in listing.entries {
                 match self.shard_of.get(&entry.name) {
                     Some(chosen) if chosen == shard => joined.entries.push(entry),
-                    // The index takes another shard's tensor of this name.
-                    Some(_) => {}
+                    Some(chosen) => joined.skip(
+                        entry.name,
+                        format!("it is also in {shard:?}, and the index takes that of {chosen:?}"),
+                    ),
                     None => {
                         joined.skip(entry.name, format!("it is in {shard:?}, but not in the index"))
                     }
@@ -130,7 +132,7 @@ fn in_shard(shard: &str) -> impl Fn(Error) -> Error {
     move |error| error.context(format_args!("shard {shard:?}"))
 }
 
-fn check_size(size: u64) -> Result<()> {
+pub fn check_size(size: u64) -> Result<()> {
     if size <= MAX_INDEX {
         return Ok(());
     }

@@ -10,7 +10,7 @@ mod read;
 mod write;
 
 pub(super) use folder::model_in;
-pub(super) use index::Index;
+pub(super) use index::{Index, check_size as check_index_size};
 pub(super) use read::{list, list_remote};
 pub(super) use write::write;
 

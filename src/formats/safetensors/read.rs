@@ -67,7 +67,7 @@ fn check(described: &Described, expected_start: u64) -> Result<DType, String> {
     let dtype = DType::ALL.iter().copied().find(|dtype| dtype.name() == name);
     let dtype = dtype.ok_or_else(|| format!("the dtype {name:?} is not known"))?;
     check_holds(dtype, shape)?;
-    let size = shape.size_as(dtype);
+    let size = shape.byte_len_as(dtype);
     if end.checked_sub(start) != Some(size) {
         Err(format!(
             "{dtype}{shape} takes {size} bytes, but its data_offsets are {start} and {end}"

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::schema::width;
-use crate::{DType, Result, Shape, Source};
+use crate::{DType, ReadAt, Result, Shape};
 
 /// How many 4-bit values are packed at a time.
 const NIBBLES: usize = 1 << 15;
@@ -35,7 +35,7 @@ pub(super) struct Expanded<S> {
     nibbles: Option<u64>,
 }
 
-impl<S: Source> Expanded<S> {
+impl<S: ReadAt> Expanded<S> {
     /// `given` is whole elements, and no more than the shape has.
     pub fn new(message: S, given: Given, dtype: DType, shape: &Shape) -> Result<Self> {
         let nibbles = (dtype == DType::F4).then(|| shape.element_count());
@@ -64,7 +64,7 @@ impl<S: Source> Expanded<S> {
     }
 }
 
-impl<S: Source> Source for Expanded<S> {
+impl<S: ReadAt> ReadAt for Expanded<S> {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let Some(count) = self.nibbles else { return self.read_elements(offset, buffer) };
         for (first, packed) in (2 * offset..).step_by(NIBBLES).zip(buffer.chunks_mut(NIBBLES / 2)) {

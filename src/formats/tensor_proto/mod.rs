@@ -26,7 +26,7 @@ pub fn encode(tensor: &Tensor) -> Completion<'static, Vec<u8>> {
         let (header, content_len) = write::header(tensor.dtype(), tensor.shape())?;
         let mut message = Vec::new();
         reserve(&mut message, header.len() as u64 + content_len)?;
-        let mut pump = Pump::new(Meter::new(tensor.size(), |_| {}));
+        let mut pump = Pump::new(Meter::new(tensor.byte_len(), |_| {}));
         write(&Outgoing::Tensor("TensorProto".into(), tensor), &mut pump, &mut message).await?;
         Ok(message)
     })

@@ -8,7 +8,7 @@ use super::expanded::{Expanded, Given};
 use super::schema::{self, Encoding, ShapeProto, check_size, width};
 use super::wire::{Value, Wire};
 use crate::formats::{malformed, reserve};
-use crate::{DType, Error, KIB, Result, Shape, Source};
+use crate::{DType, Error, KIB, ReadAt, Result, Shape};
 
 /// Far more than the highest rank takes, even with a name for each dimension.
 const MAX_SHAPE: u64 = 64 * KIB;
@@ -28,7 +28,7 @@ struct Outline {
 }
 
 /// The inner error is the reason to skip a well-formed message.
-pub(super) fn parse<S: Source>(message: S, len: u64) -> Result<Result<Parsed<S>, String>> {
+pub(super) fn parse<S: ReadAt>(message: S, len: u64) -> Result<Result<Parsed<S>, String>> {
     check_size(len)?;
     let mut wire = Wire::new(&message, len);
     let outline = outline(&mut wire, len)?;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::formats::{CUT_OFF, malformed, room};
-use crate::{Error, KIB, Result, Source};
+use crate::{Error, KIB, ReadAt, Result};
 
 const WINDOW: u64 = 64 * KIB;
 
@@ -16,7 +16,7 @@ pub(super) enum Value {
 }
 
 pub(super) struct Wire<'a> {
-    message: &'a dyn Source,
+    message: &'a dyn ReadAt,
     len: u64,
     window: Vec<u8>,
     /// What the window has of the message.
@@ -24,7 +24,7 @@ pub(super) struct Wire<'a> {
 }
 
 impl<'a> Wire<'a> {
-    pub fn new(message: &'a dyn Source, len: u64) -> Self {
+    pub fn new(message: &'a dyn ReadAt, len: u64) -> Self {
         Self { message, len, window: Vec::new(), seen: 0..0 }
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_lite::future::{block_on, poll_once};
 use gloo_timers::future::TimeoutFuture;
 use tensorferry::backend::Instant;
-use tensorferry::{DType, MIB, Options, Result, Source};
+use tensorferry::{DType, MIB, Options, ReadAt, Result};
 
 use crate::support::holds;
 
@@ -34,7 +34,7 @@ struct Slow {
     has_rung: Cell<bool>,
 }
 
-impl Source for Slow {
+impl ReadAt for Slow {
     fn read_at(&self, _offset: u64, buffer: &mut [u8]) -> Result<()> {
         let mut alarm = self.alarm.borrow_mut();
         self.has_rung.set(

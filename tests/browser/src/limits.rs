@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tensorferry::{
-    Budget, Checkpoint, DType, ErrorKind, GIB, MIB, Options, RangeReader, Result, Source,
+    Budget, Checkpoint, DType, ErrorKind, GIB, MIB, Options, RangeReader, ReadAt, Result,
 };
 
 use crate::support::{assert_fails, holds, noisy};
@@ -18,7 +18,7 @@ cases![
 /// Every byte is the same.
 struct Repeated(u8);
 
-impl Source for Repeated {
+impl ReadAt for Repeated {
     fn read_at(&self, _offset: u64, buffer: &mut [u8]) -> Result<()> {
         buffer.fill(self.0);
         Ok(())
@@ -68,7 +68,7 @@ impl RangeReader for HugeFile {
 
 async fn a_file_is_read_beyond_4_gib(options: Options) -> Result<()> {
     let device = tensorferry::open(options).await?;
-    let checkpoint = Checkpoint::from_reader("huge.safetensors", HugeFile).await?;
+    let checkpoint = Checkpoint::from_range_reader("huge.safetensors", HugeFile).await?;
     assert_fails(checkpoint.load(&device).await, ErrorKind::OutOfMemory, "5 GiB");
     let part = checkpoint.entry("t")?.rows(4 * GIB..4 * GIB + 1000)?;
     holds(&part.load(&device).await?, &[4; 1000]).await

@@ -22,7 +22,7 @@ cases![
 /// `2 * x + y`, in `u32`s.
 async fn axpy(x: &Tensor, y: &Tensor) -> Result<Tensor> {
     let kernel = tensorferry::wgpu::test_kernels().into_iter().find(|k| k.name() == "axpy");
-    let (kernel, count) = (kernel.unwrap(), x.size() as u32 / 4);
+    let (kernel, count) = (kernel.unwrap(), x.byte_len() as u32 / 4);
     let launch = x.device().launch(&kernel).input(x).input(y).output(DType::U32, [count]);
     let [z] = launch.scalar(2u32).scalar(count).grid(64).await?;
     Ok(z)
@@ -33,7 +33,7 @@ async fn ones(device: &Device, size: u64) -> Result<Tensor> {
 }
 
 async fn check_axpy(x: &Tensor, y: &Tensor) -> Result<()> {
-    assert_eq!(axpy(x, y).await?.to_vec::<u32>().await?, vec![3; x.size() as usize / 4]);
+    assert_eq!(axpy(x, y).await?.to_vec::<u32>().await?, vec![3; x.byte_len() as usize / 4]);
     Ok(())
 }
 
