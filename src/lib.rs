@@ -29,7 +29,7 @@
 //! | `safetensors` | safetensors files, sharded sets and model folders |
 //! | `npy`, `npz` | NumPy's arrays and archives |
 //! | `tensorproto` | TensorFlow's `TensorProto`, as a file or a message |
-//! | `dlpack` | exchanging tensors with NumPy, PyTorch and others |
+//! | `dlpack` | exchanging tensors with NumPy, PyTorch and others. It does nothing on WebAssembly |
 //! | `wgpu-31` | `wgpu::wgpu_31`: an application's own device and buffers, as that version's types |
 //! | `cudarc-0_19` | `cuda::cudarc_0_19`: its own context, streams and slices, as that version's types |
 //! | `conformance` | each backend's kernels for the conformance suite |
@@ -39,7 +39,7 @@
 
 #![cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync))]
 
-#[cfg(feature = "dlpack")]
+#[cfg(all(feature = "dlpack", not(target_family = "wasm")))]
 pub mod dlpack;
 #[cfg(feature = "_files")]
 mod formats;
