@@ -95,6 +95,17 @@ fn memory_and_pinning_fail_as_out_of_memory() {
 }
 
 #[test]
+fn a_checksum_that_cannot_pin_its_result_takes_no_room_from_evictions() {
+    let (card, device) =
+        open(StrictOptions::new(), Options::new().budget(MIB).host_budget(2 * MIB));
+    card.fail(Request::Pin, 0, Fault::RefuseFromThenOn);
+    let bytes = vec![1u8; MIB as usize];
+    for tensor in [(); 2].map(|()| device.upload(&bytes, [MIB]).wait().unwrap()) {
+        assert_eq!(tensor.checksum().wait().unwrap(), tensorferry_core::crc32c(&bytes));
+    }
+}
+
+#[test]
 fn a_lost_device_keeps_its_host_copies_and_a_new_one_works() {
     let (card, device) = open(StrictOptions::new(), Options::new());
     let [saved, unsaved] = [1u8, 2].map(|n| device.upload([n], [1]).wait().unwrap());

@@ -275,7 +275,7 @@ impl Event for CudaEvent {
         let start = Instant::now();
         while self.status().is_pending() {
             std::thread::sleep(
-                (start.elapsed() / 32).clamp(Duration::from_micros(10), Duration::from_millis(2)),
+                (start.elapsed() / 128).clamp(Duration::from_micros(10), Duration::from_millis(2)),
             );
         }
     }

@@ -118,16 +118,19 @@ impl HostPool {
         let found = take(&mut self.results.lock(), size, RESULTS_BUDGET).ok().flatten();
         match found {
             Some(block) => Ok(self.block(Memory::Result(block), size, self.are_results_pinned)),
-            None => self.allocate_in_passing(size),
+            // The measures of a huge tensor are of use only if they are pinned.
+            None if size > RESULTS_BUDGET / 2 => self.allocate_in_passing(size),
+            None => self.allocate_outside(size),
         }
     }
 
     /// Memory that one operation needs in passing. With the budget taken it lies outside, so that
     /// a full host leaves tensors readable.
     pub fn allocate_in_passing(self: &Arc<Self>, size: u64) -> Result<Arc<HostBlock>> {
-        if let Some(block) = self.try_allocate(size)? {
-            return Ok(block);
-        }
+        self.try_allocate(size)?.map_or_else(|| self.allocate_outside(size), Ok)
+    }
+
+    fn allocate_outside(self: &Arc<Self>, size: u64) -> Result<Arc<HostBlock>> {
         let granule = self.pinning.ordinary.granularity();
         let span = self.pinning.ordinary.allocate(size.max(1).next_multiple_of(granule))?.span();
         Ok(self.block(Memory::Outside(span), size, false))
