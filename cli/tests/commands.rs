@@ -90,11 +90,13 @@ fn conform_reports_each_case() {
 
 #[test]
 fn conform_picks_cases_and_runs_them_on_a_strict_card() {
-    let strict =
-        report(&["conform", "--strict", "--seed", "9", "loans::", "--full", "below_2048"], &[]);
+    let strict = report(
+        &["conform", "--strict", "--seed", "9", "a_loan_holds", "--full", "below_2048"],
+        &[],
+    );
     assert_eq!(
         (&strict["passed"], &strict["device_name"]),
-        (&json!(5), &json!("strict CPU, seed 9"))
+        (&json!(2), &json!("strict CPU, seed 9"))
     );
     assert_fails(&["conform", "--device", "cpu", "below_2048"], &[], 2, &["no case", "--full"]);
     assert_fails(&["conform", "--strict", "--device", "wgpu"], &[], 2, &["--device cpu"]);

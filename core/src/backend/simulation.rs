@@ -20,13 +20,18 @@ pub trait Watcher: MaybeSend + MaybeSync + 'static {
 }
 
 /// One poll of a swap, an eviction or a prefetch.
-#[derive(Debug)]
-pub struct Background(pub(crate) async_task::Runnable);
+pub struct Background(pub(crate) Box<dyn FnOnce() + Send>);
 
 impl Background {
     /// Runs it. No lock of the library's may be held.
     pub fn run(self) {
-        crate::order::threads::as_ours(|| self.0.run());
+        self.0();
+    }
+}
+
+impl std::fmt::Debug for Background {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Background")
     }
 }
 

@@ -193,7 +193,8 @@ impl Executor {
 
     fn schedule(self: &Arc<Self>, runnable: Runnable) {
         if let Some(scheduler) = &self.scheduler {
-            return scheduler.defer(Background(runnable));
+            return scheduler
+                .defer(Background(Box::new(|| _ = threads::as_ours(|| runnable.run()))));
         }
         let mut state = self.state.lock();
         state.runnable.push_back(runnable);
