@@ -83,8 +83,10 @@ async fn a_cycle_moves_little_more_than_its_excess(subject: &Subject) -> Verdict
         }
         for number in 1..=6 {
             let (up, down) = pass(order.iter().copied(), &device).await?;
+            // Each of the two task threads may count a write-back of the second pass late.
+            let stragglers = if number == 3 { 2 * SIZE } else { 0 };
             ensure!(
-                number < 3 || (up <= allowed(budget) && down == 0),
+                number < 3 || (up <= allowed(budget) && down <= stragglers),
                 budget,
                 are_loaded,
                 is_shuffled,
