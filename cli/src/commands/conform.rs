@@ -1,6 +1,8 @@
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
-use indicatif::ProgressIterator;
+use indicatif::ProgressBar;
 use serde::Serialize;
 use tensorferry::{Options, Registry, Result};
 use tensorferry_conformance::{Outcome, Subject, cases};
@@ -100,6 +102,25 @@ fn strict_card(_seed: u64) -> Result<(Registry, Audit)> {
 }
 
 impl Venue<'_> {
+    /// Two at a time, since a case spends much of its time waiting.
+    fn run_all(&self, cases: &[tensorferry_conformance::Case]) -> Vec<Case> {
+        let (next, bar) = (AtomicUsize::new(0), ProgressBar::new(cases.len() as u64));
+        let reports: Vec<_> = cases.iter().map(|_| OnceLock::new()).collect();
+        let work = || {
+            let places = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+            for (case, report) in places.map_while(|at| cases.get(at).zip(reports.get(at))) {
+                report.get_or_init(|| self.run(case.name(), |subject| case.run_blocking(subject)));
+                bar.inc(1);
+            }
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(work);
+            work();
+        });
+        bar.finish_and_clear();
+        reports.into_iter().filter_map(OnceLock::into_inner).collect()
+    }
+
     fn run(&self, name: &'static str, check: impl FnOnce(&Subject) -> Outcome) -> Case {
         log::info!("running {name}");
         let start = Instant::now();
@@ -145,12 +166,7 @@ pub fn conform(arguments: &Arguments, settings: &ConformSettings) -> Result<Conf
                 Err(error) => failed(error),
             })]
         }
-        None => {
-            let run = |case: &tensorferry_conformance::Case| {
-                venue.run(case.name(), |subject| case.run_blocking(subject))
-            };
-            wanted.iter().progress().map(run).collect()
-        }
+        None => venue.run_all(&wanted),
     };
     let count = |outcome| cases.iter().filter(|case| case.outcome == outcome).count();
     Ok(Conformance {
