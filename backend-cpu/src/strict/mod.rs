@@ -3,6 +3,7 @@
 mod accesses;
 mod allocator;
 mod faults;
+mod latest;
 mod memory;
 mod options;
 mod order;

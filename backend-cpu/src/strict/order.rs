@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use super::accesses::{Access, Operation};
+use super::latest::Latest;
 
 pub(super) type StreamId = u64;
 
@@ -27,6 +28,9 @@ struct Timeline {
     clock: VectorClock,
     /// Each with the number of its submission.
     unknown_to_host: VecDeque<(u64, Arc<Operation>)>,
+    /// The numbers of the operations that last read or wrote each byte, and that last wrote it.
+    accessed: Latest,
+    written: Latest,
 }
 
 #[derive(Default)]
@@ -35,6 +39,16 @@ pub(super) struct Order(BTreeMap<StreamId, Timeline>);
 impl Order {
     pub fn add(&mut self, stream: StreamId, operation: Arc<Operation>) {
         let timeline = self.0.entry(stream).or_default();
+        if timeline.unknown_to_host.is_empty() {
+            timeline.accessed = Latest::default();
+            timeline.written = Latest::default();
+        }
+        for access in &operation.accesses {
+            timeline.accessed.mark(&access.addresses, operation.number);
+            if access.writes {
+                timeline.written.mark(&access.addresses, operation.number);
+            }
+        }
         timeline.unknown_to_host.push_back((timeline.clock.get(stream) + 1, operation));
     }
 
@@ -76,10 +90,13 @@ impl Order {
         let mut others = self.0.iter().filter(|(other, _)| Some(**other) != stream);
         others.find_map(|(&other, timeline)| {
             let known = clock.map_or(0, |clock| clock.get(other));
-            let unordered = timeline.unknown_to_host.iter().rev();
-            unordered
-                .take_while(|(number, _)| *number > known)
-                .find_map(|(_, operation)| Some((&**operation, operation.conflict(access)?)))
+            // A stream runs in order, so if its last conflict comes before, all of them do.
+            let conflicts = if access.writes { &timeline.accessed } else { &timeline.written };
+            let last = conflicts.within(&access.addresses)?;
+            let unknown = &timeline.unknown_to_host;
+            let index = unknown.binary_search_by_key(&last, |(_, operation)| operation.number);
+            let (_, operation) = unknown.get(index.ok()?).filter(|(number, _)| *number > known)?;
+            Some((&**operation, operation.conflict(access)?))
         })
     }
 }

@@ -10,8 +10,9 @@ use std::time::Duration;
 use tensorferry_core::__private::{Background, Scheduler};
 use tensorferry_core::backend::{Allocator, Event, Instant, Signal};
 
-use super::accesses::{Operation, overlap};
+use super::accesses::Operation;
 use super::allocator::{Poison, StrictAllocator};
+use super::latest::Latest;
 use super::order::StreamId;
 use super::world::{World, lost};
 use crate::jobs::Job;
@@ -33,23 +34,46 @@ thread_local! {
 #[derive(Default)]
 pub(super) struct Submission {
     pub waits: Vec<Arc<Signal>>,
-    pub jobs: Vec<(Arc<Operation>, Box<dyn Job>)>,
+    jobs: Vec<(Arc<Operation>, Box<dyn Job>)>,
     /// Freed memory that these operations still use.
     pub poisons: Vec<Arc<Poison>>,
     pub done: Arc<Signal>,
 }
 
-/// The submission that some thread is running, and the poisons that came since it began.
-type Running = (Vec<Arc<Operation>>, Vec<Arc<Poison>>);
-
+#[derive(Default)]
 pub(super) struct Queue {
     /// The submission that the next signal ends.
     pub open: Submission,
     signalled: VecDeque<Submission>,
-    running: Option<Running>,
+    /// While some thread runs a submission, the poisons that came since it began.
+    running: Option<Vec<Arc<Poison>>>,
+    /// How many submissions have begun, which is the number of the next.
+    begun: u64,
+    /// The number of the submission that last accesses each byte.
+    accessed: Latest,
     /// How likely it is to be picked. Some streams are far slower than others.
     pace: u32,
     losses: u64,
+}
+
+impl Queue {
+    pub fn push(&mut self, operation: Arc<Operation>, job: Box<dyn Job>) {
+        if self.running.is_none() && self.signalled.is_empty() && self.open.jobs.is_empty() {
+            self.accessed = Latest::default();
+        }
+        let number = self.begun + self.signalled.len() as u64;
+        operation.accesses.iter().for_each(|access| self.accessed.mark(&access.addresses, number));
+        self.open.jobs.push((operation, job));
+    }
+
+    /// The poisons of the last submission that accesses `addresses`, unless it has ended.
+    fn poisons_of_last_user(&mut self, addresses: &Range<u64>) -> Option<&mut Vec<Arc<Poison>>> {
+        let number = self.accessed.within(addresses)?;
+        let Some(index) = number.checked_sub(self.begun) else {
+            return self.running.as_mut().filter(|_| number + 1 == self.begun);
+        };
+        Some(&mut self.signalled.get_mut(index as usize).unwrap_or(&mut self.open).poisons)
+    }
 }
 
 pub(super) struct Schedule {
@@ -92,8 +116,7 @@ impl Schedule {
     }
 
     pub fn add_stream(&mut self, losses: u64) -> StreamId {
-        let (open, pace) = (Submission::default(), 1 << self.random.u8(..5));
-        let queue = Queue { open, signalled: VecDeque::new(), running: None, pace, losses };
+        let queue = Queue { pace: 1 << self.random.u8(..5), losses, ..Queue::default() };
         self.streams_made += 1;
         self.queues.insert(self.streams_made - 1, queue);
         self.streams_made - 1
@@ -115,19 +138,10 @@ impl Schedule {
         done
     }
 
-    /// Has every submission that is yet to access `addresses` hold `poison`.
+    /// Has each stream hold `poison` for as long as it is yet to access `addresses`.
     pub fn delay(&mut self, addresses: &Range<u64>, poison: &Arc<Poison>) {
-        let touches = |operation: &Arc<Operation>| {
-            operation.accesses.iter().any(|own| overlap(&own.addresses, addresses).is_some())
-        };
-        for Queue { open, signalled, running, .. } in self.queues.values_mut() {
-            for submission in signalled.iter_mut().chain([open]) {
-                if submission.jobs.iter().any(|(operation, _)| touches(operation)) {
-                    submission.poisons.push(poison.clone());
-                }
-            }
-            if let Some((_, poisons)) = running.as_mut().filter(|(all, _)| all.iter().any(touches))
-            {
+        for queue in self.queues.values_mut() {
+            if let Some(poisons) = queue.poisons_of_last_user(addresses) {
                 poisons.push(poison.clone());
             }
         }
@@ -161,12 +175,12 @@ impl Schedule {
         };
         let queue = self.queues.get_mut(&stream)?;
         let submission = queue.signalled.pop_front()?;
-        let operations: Vec<_> = submission.jobs.iter().map(|(known, _)| known.clone()).collect();
-        for operation in &operations {
+        for (operation, _) in &submission.jobs {
             log::trace!("running {operation}");
             (operation.number, &operation.what).hash(&mut self.digest);
         }
-        queue.running = Some((operations, Vec::new()));
+        queue.begun += 1;
+        queue.running = Some(Vec::new());
         Some(Next::Stream(stream, submission, queue.losses != losses))
     }
 }
@@ -203,7 +217,7 @@ impl World {
         loop {
             let mut state = self.lock();
             let queue = state.schedule.queue(stream);
-            let late = queue.running.as_mut().map(|(_, poisons)| std::mem::take(poisons));
+            let late = queue.running.as_mut().map(std::mem::take);
             if late.as_ref().is_none_or(Vec::is_empty) {
                 queue.running = None;
                 break;

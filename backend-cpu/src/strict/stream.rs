@@ -59,16 +59,16 @@ impl StrictStream {
         }
         let operation = Arc::new(operation);
         state.order.add(self.id, operation.clone());
-        let submission = &mut state.schedule.queue(self.id).open;
+        let queue = state.schedule.queue(self.id);
         let job = match lever {
             Some(Lever::Fail(_)) => spoil(job, request, uses),
             Some(Lever::Hold(gate)) => {
-                submission.waits.push(gate);
+                queue.open.waits.push(gate);
                 job
             }
             None => job,
         };
-        submission.jobs.push((operation, job));
+        queue.push(operation, job);
         Ok(())
     }
 
