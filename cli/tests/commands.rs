@@ -195,6 +195,7 @@ fn bench_measures_and_verifies_every_row() {
         "swap_sparse",
         "swap_random",
         "swap_duplex",
+        "swap_experts",
     ] {
         let row = &rows[names.iter().position(|&found| found == name).unwrap()];
         assert_eq!(row["unit"], "GB/s");

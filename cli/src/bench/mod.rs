@@ -2,6 +2,7 @@
 
 mod bulk;
 mod data;
+mod experts;
 mod offload;
 mod plain;
 mod raw;
@@ -29,7 +30,7 @@ use crate::output::{Report, table};
 
 type Measure = fn(&Bench) -> Result<Row>;
 
-const ROWS: [(&str, Measure); 19] = [
+const ROWS: [(&str, Measure); 20] = [
     ("upload", bulk::upload),
     ("download", bulk::download),
     ("download_new", bulk::download_new),
@@ -48,6 +49,7 @@ const ROWS: [(&str, Measure); 19] = [
     ("swap_sparse", swapping::swap_sparse),
     ("swap_random", swapping::swap_random),
     ("swap_duplex", swapping::swap_duplex),
+    ("swap_experts", experts::swap_experts),
     ("many_tensors", scaling::many_tensors),
 ];
 
