@@ -17,7 +17,7 @@ const SHARED: usize = 4;
 /// A layer's other tensors, of which each token uses two.
 const EXPERTS: usize = 32;
 const TENSORS: usize = LAYERS * (SHARED + EXPERTS);
-const TOKENS_PER_ROUND: usize = 40;
+const TOKENS_PER_ROUND: usize = 20;
 /// The words of its tensor that each kernel mixes into a hash, as `hash * FACTOR + word`.
 const SAMPLED_WORDS: u32 = 256;
 const FACTOR: u32 = 31;
