@@ -3,13 +3,16 @@
 //!
 //! # Design
 //!
-//! The modules are floors, and each uses only those below it:
+//! The modules are layers, and each uses only those below it:
 //!
-//! | floor | job |
+//! | layer | job |
 //! |---|---|
 //! | `launch` | kernels, computations, variables, donation |
 //! | `device`, `tensor` | the handles that users hold |
-//! | `swap` | where each tensor lives, what leaves the device next, and what comes next |
+//! | `ops` | reading, writing, copying and checksums, in whichever tier a tensor is |
+//! | `mover` | the lock and the queues of waiting requests; it carries out what `residency` decides |
+//! | `residency` | where each tensor's value is, and who holds it |
+//! | `policy` | what leaves the device next, and what comes next |
 //! | `registry` | who is registered under which [`PlatformId`] |
 //! | `transfer` | the staging pipeline, and the [`TransferManager`](transfer::TransferManager) |
 //! | `memory` | pools, the spill file, budgets and statistics |
@@ -36,12 +39,15 @@ mod error;
 mod file;
 mod launch;
 mod memory;
+mod mover;
+mod ops;
 mod order;
 mod pack;
+mod policy;
 mod portable;
 mod registry;
+mod residency;
 mod shape;
-mod swap;
 mod tensor;
 mod trace;
 pub mod transfer;
@@ -62,8 +68,8 @@ pub use memory::Stats;
 pub use order::Completion;
 pub use portable::{MaybeSend, MaybeSync};
 pub use registry::Registry;
+pub use residency::Pack;
 pub use shape::{Complex, DType, Element, IntoShape, MAX_TREE_DEPTH, Scalar, Shape, Tree};
-pub use swap::Pack;
 pub use tensor::{
     DeviceBuffer, DeviceSlice, HostGuard, HostSlice, HostTensor, Lease, Loan, Tensor, TensorMut,
     Tuple, TupleElement,

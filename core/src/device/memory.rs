@@ -2,19 +2,19 @@
 
 use std::sync::atomic::Ordering;
 
-use super::{Budget, Device};
+use super::{Budget, Device, Open};
 use crate::backend::MemoryInfo;
 use crate::error::Result;
 use crate::memory::Stats;
+use crate::mover;
 use crate::order::{Completion, Turns};
 use crate::portable::MaybeSend;
-use crate::swap::Swap;
 
 impl Device {
     /// Its memory and traffic as this library counts them.
     pub fn stats(&self) -> Stats {
         let compilations = self.0.compilations.load(Ordering::Relaxed);
-        Stats { compilations, ..self.swap().stats() }
+        Stats { compilations, ..mover::stats(self.mover()) }
     }
 
     /// Its memory as the driver counts it, where the driver tells.
@@ -26,7 +26,7 @@ impl Device {
     pub fn trim(&self) -> Completion<'static, ()> {
         let device = self.clone();
         self.lazily(async move {
-            device.swap().trim().await;
+            mover::trim(device.mover()).await;
             Ok(())
         })
     }
@@ -36,12 +36,13 @@ impl Device {
     ///
     /// This starts at once. If leases hold more, or an eviction fails, the earlier budget stays.
     pub fn set_budget(&self, budget: impl Into<Budget>) -> Completion<'static, ()> {
-        let (device, budget) = (self.clone(), budget.into());
-        self.in_turn(|swap| &swap.budget_turns, async move {
+        let device = self.clone();
+        let budget = budget.into();
+        self.in_turn(|open| &open.budget_turns, async move {
             let ours = device.stats().reserved;
             let memory =
                 device.memory().map(|memory| MemoryInfo::new(memory.free + ours, memory.total));
-            device.swap().set_budget(budget.in_bytes(memory)?).await
+            mover::set_budget(device.mover(), budget.in_bytes(memory)?).await
         })
     }
 
@@ -50,8 +51,8 @@ impl Device {
     /// This starts at once. If more than that cannot leave the host, the earlier budget stays.
     pub fn set_host_budget(&self, bytes: u64) -> Completion<'static, ()> {
         let device = self.clone();
-        self.in_turn(|swap| &swap.host_budget_turns, async move {
-            device.swap().set_host_budget(bytes).await
+        self.in_turn(|open| &open.host_budget_turns, async move {
+            mover::set_host_budget(device.mover(), bytes).await
         })
     }
 
@@ -62,28 +63,24 @@ impl Device {
     /// [`wake`](Self::wake) brings back all.
     pub fn sleep(&self) -> Completion<'static, ()> {
         let device = self.clone();
-        self.in_turn(|swap| &swap.sleep_turns, async move { device.swap().sleep().await })
+        self.in_turn(|open| &open.sleep_turns, async move { mover::sleep(device.mover()).await })
     }
 
     /// Brings back the tensors that [`sleep`](Self::sleep) swapped out, as far as there is room for
     /// them. This starts at once.
     pub fn wake(&self) -> Completion<'static, ()> {
         let device = self.clone();
-        self.in_turn(|swap| &swap.sleep_turns, async move { device.swap().wake().await })
+        self.in_turn(|open| &open.sleep_turns, async move { mover::wake(device.mover()).await })
     }
 
-    /// Starts `change` once no other of its kind runs, unless a later one has run by then.
+    /// Starts `change` once no other of its kind runs, unless a later one has succeeded by then.
     fn in_turn(
         &self,
-        turns: fn(&Swap) -> &Turns,
+        turns: fn(&Open) -> &Turns,
         change: impl Future<Output = Result<()>> + MaybeSend + 'static,
     ) -> Completion<'static, ()> {
-        let (swap, ticket) = (self.swap().clone(), turns(self.swap()).ticket());
-        self.eagerly(async move {
-            match turns(&swap).take(ticket).await {
-                Some(_turn) => change.await,
-                None => Ok(()),
-            }
-        })
+        let device = self.clone();
+        let ticket = turns(&self.0).ticket();
+        self.eagerly(async move { turns(&device.0).run(ticket, change).await })
     }
 }

@@ -21,9 +21,9 @@ use crate::backend::{
     Allocator, Capabilities, DeviceId, DeviceInfo, Executor, Program, is_in_user_code,
 };
 use crate::error::{Error, ErrorKind, Result};
-use crate::order::{Completion, StreamId, TasksOwner, threads};
+use crate::mover::{self, Mover};
+use crate::order::{Completion, StreamId, TasksOwner, Turns, threads};
 use crate::portable::MaybeSend;
-use crate::swap::Swap;
 use crate::trace::Trace;
 
 /// An open device, with its memory pools, streams and budget. Clones are the same device.
@@ -39,7 +39,10 @@ pub(crate) type Programs = Mutex<BTreeMap<usize, Arc<OnceLock<Result<Arc<dyn Pro
 struct Open {
     // First, so that background tasks have ended, and this thread is the one that closes the rest.
     tasks: TasksOwner,
-    swap: Arc<Swap>,
+    mover: Arc<Mover>,
+    budget_turns: Turns,
+    host_budget_turns: Turns,
+    sleep_turns: Turns,
     allocator: Arc<dyn Allocator>,
     unified: Option<Arc<dyn Allocator>>,
     programs: Arc<Programs>,
@@ -54,8 +57,8 @@ impl Drop for Open {
     fn drop(&mut self) {
         // Closing waits for the streams, and this may be a kernel that holds one up.
         if is_in_user_code() {
-            let swap = self.swap.clone();
-            threads::spawn("close", move || swap.link.streams.drain());
+            let mover = self.mover.clone();
+            threads::spawn("close", move || mover.link.streams.drain());
         }
     }
 }
@@ -73,7 +76,7 @@ impl Device {
 
     /// How it differs from other devices.
     pub fn capabilities(&self) -> &Capabilities {
-        &self.0.swap.capabilities
+        &self.0.mover.capabilities
     }
 
     /// Whether kernels can be compiled from text here, which on CUDA needs NVRTC. Finding out may
@@ -89,18 +92,18 @@ impl Device {
 
     /// Starts to record a [`Trace`]. That costs a few microseconds for each operation.
     pub fn start_trace(&self) {
-        self.swap().link.streams.recorder.start();
+        self.mover().link.streams.recorder.start();
     }
 
     /// Waits for queued work, and ends the recording that [`start_trace`](Self::start_trace) began.
     pub fn finish_trace(&self) -> Completion<'static, Trace> {
         let device = self.clone();
         self.lazily(async move {
-            let (swap, title) =
-                (device.swap(), format!("{} ({})", device.id(), device.info().name()));
-            swap.promises_settled().await;
-            swap.link.streams.wait_for_all().await;
-            let trace = swap.link.streams.recorder.finish(title, swap.link.streams.names());
+            let mover = device.mover();
+            let title = format!("{} ({})", device.id(), device.info().name());
+            mover::promises_settled(mover).await;
+            mover.link.streams.wait_for_all().await;
+            let trace = mover.link.streams.recorder.finish(title, mover.link.streams.names());
             trace
                 .ok_or_else(|| Error::invalid("no trace is being recorded: call start_trace first"))
         })
@@ -137,8 +140,8 @@ impl Device {
         )))
     }
 
-    pub(crate) fn swap(&self) -> &Arc<Swap> {
-        &self.0.swap
+    pub(crate) fn mover(&self) -> &Arc<Mover> {
+        &self.0.mover
     }
 
     pub(crate) fn allocator_name(&self) -> &str {

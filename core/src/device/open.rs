@@ -1,4 +1,4 @@
-//! Lists a registry's devices, chooses one, and builds the floors on it.
+//! Lists a registry's devices, chooses one, and builds the layers on it.
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,9 +9,9 @@ use crate::backend::{
 };
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{DevicePool, Pinning, PoolSource};
-use crate::order::{Completion, Streams, TasksOwner};
+use crate::mover;
+use crate::order::{Completion, Streams, TasksOwner, Turns};
 use crate::registry::Registry;
-use crate::swap::Swap;
 use crate::transfer::Link;
 
 /// A platform that offers no device, or none that `auto` would take, and why.
@@ -184,11 +184,14 @@ impl Registry {
         };
         let pool = DevicePool::new(source, budget.unwrap_or(u64::MAX));
         let tasks = TasksOwner::new(executor.scheduler());
-        let swap = Arc::new(Swap::new(link, pool, tasks.0.clone(), capabilities, &options.swap)?);
+        let mover = mover::open(link, pool, tasks.0.clone(), capabilities, &options.mover)?;
         log::info!("opened {} ({}) with a budget of {budget:?} bytes", info.id(), info.name());
         Ok(Device(Arc::new(Open {
             tasks,
-            swap,
+            mover,
+            budget_turns: Turns::default(),
+            host_budget_turns: Turns::default(),
+            sleep_turns: Turns::default(),
             allocator,
             unified,
             programs: Arc::default(),

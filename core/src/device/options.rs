@@ -4,7 +4,8 @@ use std::str::FromStr;
 
 use crate::backend::{DeviceId, MemoryInfo, PlatformId};
 use crate::error::{Error, Result};
-use crate::swap::{Pack, SwapOptions};
+use crate::mover::MoverOptions;
+use crate::residency::Pack;
 use crate::transfer::LinkOptions;
 use crate::units::ByteSize;
 
@@ -16,7 +17,7 @@ pub struct Options {
     pub(super) budget: Option<Budget>,
     pub(super) no_pooling: bool,
     pub(super) link: LinkOptions,
-    pub(super) swap: SwapOptions,
+    pub(super) mover: MoverOptions,
 }
 
 impl Options {
@@ -59,27 +60,27 @@ impl Options {
     /// The default is 80% of what the host has available, within its control group, and follows
     /// that as it changes. A device in the host's memory shares those 80%.
     pub fn host_budget(mut self, bytes: u64) -> Self {
-        self.swap.host_budget = Some(bytes);
+        self.mover.host_budget = Some(bytes);
         self
     }
 
     /// Lets tensors that the host has no room for go to a file in this folder, which must exist.
     /// The file has no name, only this user can read it, and it ends with the process.
     pub fn spill_dir(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.swap.spill_dir = Some(folder.into());
+        self.mover.spill_dir = Some(folder.into());
         self
     }
 
     /// Sets whether evicted tensors are compressed.
     pub fn pack(mut self, pack: Pack) -> Self {
-        self.swap.pack = pack;
+        self.mover.pack = pack;
         self
     }
 
     /// With `false`, a tensor comes onto the device only when it is used or
     /// [asked for](crate::Tensor::prefetch), not when a cycle foretells its use.
     pub fn prefetch(mut self, prefetch: bool) -> Self {
-        self.swap.no_prefetch = !prefetch;
+        self.mover.no_prefetch = !prefetch;
         self
     }
 

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use super::Device;
 use crate::backend::Stream;
 use crate::error::{Error, ErrorKind, Result};
-use crate::order::{Completion, Fence, Operation, StreamId};
+use crate::mover;
+use crate::order::{Completion, Fence, Operation, StreamId, after_raw_work};
 use crate::portable::MaybeSend;
 use crate::trace::Label;
 
@@ -28,8 +29,8 @@ struct Made {
 impl Drop for Made {
     fn drop(&mut self) {
         let (id, device, is_foreign) = (self.id, self.device.clone(), self.is_foreign);
-        self.device.swap().outside_user_code(move |swap| {
-            let take_back = || swap.link.streams.replace(id, device.executor().create_stream()?);
+        self.device.mover().outside_user_code(move |mover| {
+            let take_back = || mover.link.streams.replace(id, device.executor().create_stream()?);
             match is_foreign.then(take_back).transpose() {
                 Ok(_) => device.0.spare_streams.lock().push(id),
                 Err(error) => {
@@ -43,7 +44,7 @@ impl Drop for Made {
 impl Device {
     /// The stream that kernels run on unless they are given another.
     pub fn stream(&self) -> ComputeStream {
-        ComputeStream { id: self.swap().link.streams.compute, _made: None, device: self.clone() }
+        ComputeStream { id: self.mover().link.streams.compute, _made: None, device: self.clone() }
     }
 
     /// Makes a further compute stream, of up to 60 at a time. Without
@@ -54,7 +55,7 @@ impl Device {
         }
         let spare = self.0.spare_streams.lock().pop();
         let id = spare
-            .map_or_else(|| self.swap().link.streams.add(self.executor().create_stream()?), Ok)?;
+            .map_or_else(|| self.mover().link.streams.add(self.executor().create_stream()?), Ok)?;
         Ok(self.made_stream(id, false))
     }
 
@@ -71,7 +72,7 @@ impl Device {
                 format!("{} has only one stream", self.id()),
             ));
         }
-        let (streams, spare) = (&self.swap().link.streams, self.0.spare_streams.lock().pop());
+        let (streams, spare) = (&self.mover().link.streams, self.0.spare_streams.lock().pop());
         let Some(id) = spare else { return Ok(self.made_stream(streams.add(stream)?, true)) };
         streams.replace(id, stream).inspect_err(|_| self.0.spare_streams.lock().push(id))?;
         Ok(self.made_stream(id, true))
@@ -85,17 +86,22 @@ impl Device {
     /// Waits for the work that is queued on all streams. If any has failed since the last sync of
     /// its stream, this returns the first such error, once.
     pub fn sync_all(&self) -> Completion<'static, ()> {
-        self.sync(|device| device.swap().link.streams.tails())
+        let device = self.clone();
+        let sync = self.sync(|device| device.mover().link.streams.tails());
+        self.lazily(async move {
+            mover::write_backs_settled(device.mover()).await;
+            sync.await
+        })
     }
 
-    fn sync(
+    fn sync<F: FnOnce(&Self) -> Vec<Fence>>(
         &self,
-        tails: impl FnOnce(&Self) -> Vec<Fence> + Send + 'static,
-    ) -> Completion<'static, ()> {
+        tails: F,
+    ) -> impl Future<Output = Result<()>> + use<F> {
         let device = self.clone();
-        self.lazily(async move {
-            device.swap().promises_settled().await;
-            let (streams, tails) = (&device.swap().link.streams, tails(&device));
+        async move {
+            mover::promises_settled(device.mover()).await;
+            let (streams, tails) = (&device.mover().link.streams, tails(&device));
             for &tail in &tails {
                 streams.wait(tail).await;
             }
@@ -103,7 +109,7 @@ impl Device {
                 tails.iter().map(|tail| streams.take_unreported(tail.stream)).collect();
             reports.into_iter().collect::<Result<()>>()?;
             streams.check_alive()
-        })
+        }
     }
 }
 
@@ -116,26 +122,30 @@ impl ComputeStream {
     /// As [`Device::sync_all`], for this stream alone.
     pub fn sync(&self) -> Completion<'static, ()> {
         let id = self.id;
-        self.device.sync(move |device| vec![device.swap().link.streams.tail(id)])
+        self.device
+            .lazily(self.device.sync(move |device| vec![device.mover().link.streams.tail(id)]))
     }
 
-    /// Lends the backend's own stream to `work`, which may not call back into the library. If what it
+    /// Lends the backend's own stream to `work`, which may not wait for a device. If what it
     /// queues fails, [`sync`](Self::sync) says so. To write a tensor, use
     /// [`Loan::with_raw`](crate::Loan::with_raw).
     pub fn with_raw<T>(&self, work: impl FnOnce(&mut dyn Stream) -> Result<T>) -> Result<T> {
-        Ok(self.device.swap().link.streams.submit_raw(self.id, work)?.0)
+        Ok(self.device.mover().link.streams.submit_raw(self.id, work)?.0)
     }
 
     /// Drops `value` once the work that is queued here so far has ended, such as the owner of memory
-    /// that raw work uses.
+    /// that raw work uses. Called within [`with_raw`](Self::with_raw), it waits for all of that work.
     pub fn keep_until_done(&self, value: impl MaybeSend + 'static) {
-        let (swap, operation) =
-            (self.device.swap().clone(), Operation::new(Label::copy("foreign work", 0)));
-        let fence = swap.link.streams.submit(self.id, operation, |_| Ok(())).fence();
-        self.device
-            .swap()
-            .tasks
-            .drop_after(async move { swap.link.streams.wait(fence).await }, value);
+        let mover = self.device.mover().clone();
+        let id = self.id;
+        after_raw_work(move || {
+            let operation = Operation::new(Label::copy("foreign work", 0));
+            let fence = mover.link.streams.submit(id, operation, |_| Ok(())).fence();
+            mover
+                .tasks
+                .clone()
+                .drop_after(async move { mover.link.streams.wait(fence).await }, value);
+        });
     }
 
     pub(crate) fn id(&self) -> StreamId {

@@ -7,7 +7,8 @@ use super::plain::{Draft, Given};
 use super::steps::{describe, place, queue_kernel};
 use crate::backend::Argument;
 use crate::error::Result;
-use crate::swap::Access;
+use crate::mover;
+use crate::residency::Access;
 use crate::tensor::{Tensor, Value};
 
 /// Whether the launch can go this way. Otherwise it runs as a computation, which also words every
@@ -29,7 +30,7 @@ pub(super) fn is_possible(draft: &Draft<'_>) -> bool {
 
 pub(super) async fn run<const N: usize>(draft: &Draft<'_>) -> Result<[Tensor; N]> {
     let Draft { device, kernel, given, grid, stream, .. } = draft;
-    let (program, grid, swap) = (kernel.program(device)?, grid.clone()?, device.swap());
+    let (program, grid, mover) = (kernel.program(device)?, grid.clone()?, device.mover());
     let mut layouts = given.iter().filter_map(|given| match given {
         Given::Output(layout) => layout.as_ref().ok(),
         _ => None,
@@ -57,18 +58,20 @@ pub(super) async fn run<const N: usize>(draft: &Draft<'_>) -> Result<[Tensor; N]
     }
     program.check(grid, &arguments).map_err(|error| kernel.blame(error))?;
 
-    let stream = stream.as_ref().map_or(swap.link.streams.compute, |stream| stream.id());
-    let pins = swap.acquire(&needs, stream).await.map_err(|error| kernel.blame(error))?;
+    let stream = stream.as_ref().map_or(mover.link.streams.compute, |stream| stream.id());
+    let holds = mover::acquire(mover, mover::request(&needs), stream)
+        .await
+        .map_err(|error| kernel.blame(error))?;
     let tensors = arguments.iter_mut().filter_map(|argument| match argument {
         Argument::Tensor(tensor) => Some(tensor),
         _ => None,
     });
     for (tensor, (storage, _)) in tensors.zip(&needs) {
-        tensor.span = place(pins.block(storage), storage.size);
+        tensor.span = place(holds.block(storage.key), storage.size);
     }
     // SAFETY: the program is this device's and has checked the arguments. They are pinned, and those
     // that it writes are new or have no other handle.
-    unsafe { queue_kernel(pins, stream, kernel, &program, grid, &arguments) }?;
+    unsafe { queue_kernel(holds, stream, kernel, &program, grid, &arguments) }?;
     drop(needs);
     Ok(outputs)
 }

@@ -218,7 +218,7 @@ impl<'a, const N: usize> IntoFuture for Launch<'a, N> {
 
     fn into_future(self) -> Self::IntoFuture {
         let draft = self.draft;
-        Completion::on(&draft.device.swap().tasks.clone(), async move {
+        Completion::on(&draft.device.mover().tasks.clone(), async move {
             if direct::is_possible(&draft) {
                 return direct::run(&draft).await;
             }

@@ -13,9 +13,9 @@ use super::steps::{Content, Steps};
 use super::variable::Locked;
 use super::{LaunchArgument, LaunchContext, Variable};
 use crate::error::{Error, ErrorKind, Result};
+use crate::mover::{self, Holds, Promise};
 use crate::order::yield_now;
 use crate::shape::Tree;
-use crate::swap::{Pins, Promise};
 use crate::tensor::Tensor;
 
 /// A donor's or a variable's own handle, and the run's.
@@ -68,14 +68,14 @@ async fn attempt(context: &mut LaunchContext<'_>) -> Result<Option<Tree<Tensor>>
     };
     let results = steps.computation.0.results.map(|&place| kept(&steps, place));
     if let Some((promise, index)) = promise.zip(deciding) {
-        let tasks = steps.device().swap().tasks.clone();
+        let tasks = steps.device().mover().tasks.clone();
         steps.release(index);
         let mut finishing = Box::pin(async move {
             let outcome = steps.queue(rest).await;
             // Whoever waits for the promise must find the run's handles gone.
             let stream = steps.stream.clone();
             drop(steps);
-            let streams = &stream.device().swap().link.streams;
+            let streams = &stream.device().mover().link.streams;
             promise.settle(outcome.err().inspect(|error| streams.report(stream.id(), error)));
             Ok(())
         });
@@ -105,7 +105,7 @@ async fn take_donations(context: &LaunchContext<'_>, steps: &mut Steps) -> Resul
         let is_mutable = matches!(context.arguments[*argument], LaunchArgument::Mutable(_));
         if tensor.handles() > SOLE_HANDLES {
             // An earlier run that has steps left holds handles too, and those do not count.
-            steps.device().swap().promises_settled().await;
+            mover::promises_settled(steps.device().mover()).await;
         }
         let in_place = is_mutable || tensor.handles() == SOLE_HANDLES;
         if !in_place && context.no_copy {
@@ -135,7 +135,7 @@ fn commit(
     steps: &Steps,
     watched: &[(Variable, u64)],
     donations: &[Donation],
-    deciding_step: Option<(usize, Pins)>,
+    deciding_step: Option<(usize, Holds)>,
 ) -> Result<Commit> {
     let mut locked = Locked::new(variables(context));
     // Another thread may have taken a snapshot since, or queued a read of one.
@@ -151,16 +151,16 @@ fn commit(
         return Ok(Commit::VariablesChanged);
     }
     let mut promise = None;
-    if let Some((index, mut pins)) = deciding_step {
-        if !watched.is_empty() && !pins.refresh() {
+    if let Some((index, mut holds)) = deciding_step {
+        if !watched.is_empty() && !holds.refresh() {
             return Ok(Commit::VariablesChanged);
         }
-        steps.submit(index, pins)?;
+        steps.submit(index, holds)?;
         // The owner of a `TensorMut` may write it next, so later steps that only read it count too.
         let mutable =
             mutable_places(context).filter_map(|place| Some(&steps.tensor(place)?.0.storage));
         promise = (index + 1 < steps.count()).then(|| {
-            Promise::new(steps.device().swap(), steps.written_from(index + 1).chain(mutable))
+            Promise::new(steps.device().mover(), steps.written_from(index + 1).chain(mutable))
         });
     }
     for (index, variable) in variable_places(context) {

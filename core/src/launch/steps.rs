@@ -10,9 +10,10 @@ use super::{Computation, Kernel};
 use crate::backend::{Argument, COPY_ALIGNMENT, Program, Span, TensorArgument, TupleArgument};
 use crate::device::{ComputeStream, Device};
 use crate::error::Result;
+use crate::mover::{self, Holds, Storage};
 use crate::order::{Operation, StreamId};
+use crate::residency::Access;
 use crate::shape::{Scalar, Tree};
-use crate::swap::{Access, Pins, Storage};
 use crate::tensor::{Lease, Tensor, Tuple};
 use crate::trace::Label;
 
@@ -80,7 +81,8 @@ impl Steps {
     /// Refuses steps whose tensors have failed, or cannot be on the device together now.
     pub fn check_memory(&self, steps: Range<usize>) -> Result<()> {
         steps.into_iter().try_for_each(|index| {
-            let checked = self.device().swap().check_acquirable(&self.needs(index));
+            let checked =
+                mover::check_acquirable(self.device().mover(), &mover::request(&self.needs(index)));
             checked.map_err(|error| self.step(index).kernel.blame(error))
         })
     }
@@ -92,27 +94,27 @@ impl Steps {
     }
 
     /// The run has waited for others' promises, so any that is left is its own.
-    pub async fn acquire(&self, index: usize) -> Result<Pins> {
-        let pins =
-            self.device().swap().acquire_promised(&self.needs(index), self.stream.id()).await;
-        pins.map_err(|error| self.step(index).kernel.blame(error))
+    pub async fn acquire(&self, index: usize) -> Result<Holds> {
+        let request = mover::request(&self.needs(index)).for_promiser();
+        let holds = mover::acquire(self.device().mover(), request, self.stream.id()).await;
+        holds.map_err(|error| self.step(index).kernel.blame(error))
     }
 
-    pub fn submit(&self, index: usize, pins: Pins) -> Result<()> {
+    pub fn submit(&self, index: usize, holds: Holds) -> Result<()> {
         let (step, program, arguments) =
-            (self.step(index), &self.programs[index], self.arguments(index, Some(&pins)));
-        // SAFETY: the program is this device's and has checked the arguments. They are pinned, and
+            (self.step(index), &self.programs[index], self.arguments(index, Some(&holds)));
+        // SAFETY: the program is this device's and has checked the arguments. They are held, and
         // those that it writes have no other user.
         unsafe {
-            queue_kernel(pins, self.stream.id(), &step.kernel, program, step.grid, &arguments)
+            queue_kernel(holds, self.stream.id(), &step.kernel, program, step.grid, &arguments)
         }
     }
 
     /// Queues steps one by one, and frees each intermediate tensor after its last use.
     pub async fn queue(&mut self, steps: Range<usize>) -> Result<()> {
         for index in steps {
-            let pins = self.acquire(index).await?;
-            self.submit(index, pins)?;
+            let holds = self.acquire(index).await?;
+            self.submit(index, holds)?;
             self.release(index);
         }
         Ok(())
@@ -148,9 +150,9 @@ impl Steps {
         needs
     }
 
-    fn arguments(&self, index: usize, pins: Option<&Pins>) -> SmallVec<[Argument; 6]> {
+    fn arguments(&self, index: usize, holds: Option<&Holds>) -> SmallVec<[Argument; 6]> {
         let describe = |tensor: &Tensor, writable| {
-            describe(tensor, writable, pins.and_then(|pins| pins.block(&tensor.0.storage)))
+            describe(tensor, writable, holds.and_then(|holds| holds.block(tensor.0.storage.key)))
         };
         let marshal = |&operand: &Operand| {
             let (place, writable) = match operand {
@@ -184,9 +186,9 @@ pub(super) fn place(block: Option<&Span>, size: u64) -> Option<Span> {
 
 /// # Safety
 ///
-/// As for `Stream::launch`, with the memory that `pins` holds, except that the grid may be empty.
+/// As for `Stream::launch`, with the memory that `holds` has, except that the grid may be empty.
 pub(super) unsafe fn queue_kernel(
-    mut pins: Pins,
+    mut holds: Holds,
     stream: StreamId,
     kernel: &Kernel,
     program: &Arc<dyn Program>,
@@ -197,10 +199,10 @@ pub(super) unsafe fn queue_kernel(
         return Ok(());
     }
     let label =
-        Label::kernel(if pins.is_traced() { kernel.name().to_owned() } else { String::new() });
+        Label::kernel(if holds.is_traced() { kernel.name().to_owned() } else { String::new() });
     let operation = Operation { keep: Some(program.clone()), ..Operation::new(label) };
     // SAFETY: the caller's promise.
-    let work =
-        pins.submit(stream, operation, |stream| unsafe { stream.launch(program, grid, arguments) });
+    let work = holds
+        .submit(stream, operation, |stream| unsafe { stream.launch(program, grid, arguments) });
     work.check().map_err(|error| kernel.blame(error))
 }

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use web_time::Instant;
 
-use super::{AnyBacking, Backing, Block, MappedPool, NoRoom, RegionPool, Unconfirmed, Unpooled};
-use crate::backend::Allocator;
+use super::{AnyBacking, Backing, Block, MappedPool, NoRoom, RegionPool, Unpooled};
 use crate::backend::simulation::Clock;
+use crate::backend::{Allocator, Signal};
 use crate::error::{Error, ErrorKind};
 use crate::order::{Fence, Fences, StreamId, Streams};
 use crate::units::{ByteSize, MIB};
@@ -27,13 +27,12 @@ pub(crate) enum Allocation {
     /// Ask again once the fence is reached.
     Later(Fence),
     /// Ask again once the driver has said whether it had the memory.
-    Unconfirmed(Unconfirmed),
+    Unconfirmed(Arc<Signal>),
 }
 
 /// A request for a block.
 #[derive(Clone, Copy)]
 pub(crate) struct Wanted {
-    /// Already rounded.
     pub size: u64,
     /// Whether it must be a whole region.
     pub is_alone: bool,
@@ -78,6 +77,29 @@ fn round_down(bytes: u64, unit: u64) -> u64 {
 struct Ceiling {
     bytes: u64,
     ask_again_at: Instant,
+}
+
+/// What a pool can give, as far as that does not change with each block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Limits {
+    /// The most that it can ever reserve.
+    pub whole: u64,
+    /// The same beside what is charged, and that or less where the driver has refused as much.
+    pub capacity: u64,
+    pub effective: u64,
+    /// One of those two: a refusal binds only for a while.
+    pub available: u64,
+    pub largest_block: u64,
+    pub charged: u64,
+    pub reserved: u64,
+    pub rounding: u64,
+}
+
+impl Limits {
+    /// What a tensor of `size` bytes takes.
+    pub fn rounded(&self, size: u64) -> u64 {
+        round_down(size + self.rounding - 1, self.rounding)
+    }
 }
 
 pub(crate) struct DevicePool {
@@ -132,27 +154,32 @@ impl DevicePool {
         self.backing = self.source.backing(budget);
     }
 
-    /// What a tensor of `size` bytes takes.
-    pub fn rounded(&self, size: u64) -> u64 {
-        round_down(size + self.backing.rounding() - 1, self.backing.rounding())
+    pub fn limits(&self) -> Limits {
+        let whole = self.whole_units(self.budget);
+        let rounding = self.backing.rounding();
+        Limits {
+            whole,
+            capacity: self.capacity(),
+            effective: self.effective_capacity(),
+            available: self.limit(),
+            largest_block: round_down(whole.min(self.source.max_allocation), rounding),
+            charged: self.charged,
+            reserved: self.reserved(),
+            rounding,
+        }
     }
 
     pub fn reserved(&self) -> u64 {
         self.backing.reserved()
     }
 
-    /// The most that the pool can ever reserve.
-    pub fn full_capacity(&self) -> u64 {
-        self.whole_units(self.budget)
-    }
-
     /// The most that it can reserve beside what is charged.
-    pub fn capacity(&self) -> u64 {
+    fn capacity(&self) -> u64 {
         self.whole_units(self.budget.saturating_sub(self.charged))
     }
 
     /// The same, or less where the driver has refused that much.
-    pub fn effective_capacity(&self) -> u64 {
+    fn effective_capacity(&self) -> u64 {
         self.capacity().min(self.ceiling.as_ref().map_or(u64::MAX, |ceiling| ceiling.bytes))
     }
 
@@ -162,19 +189,13 @@ impl DevicePool {
     }
 
     /// The bytes that allocations can be expected to get now.
-    pub fn free_bytes(&self) -> u64 {
+    fn free_bytes(&self) -> u64 {
         self.limit().saturating_sub(self.live)
     }
 
-    /// The largest block that it can ever have.
-    pub fn largest_block(&self) -> u64 {
-        let largest = self.full_capacity().min(self.source.max_allocation);
-        round_down(largest, self.backing.rounding())
-    }
-
-    /// Lets the next allocation go past what the driver refused, and says whether that is new.
-    pub fn forget_refusal(&mut self) -> bool {
-        self.ceiling.take().is_some()
+    /// Lets the next allocation go past what the driver refused.
+    pub fn forget_refusal(&mut self) {
+        self.ceiling = None;
     }
 
     fn limit(&self) -> u64 {
@@ -190,12 +211,10 @@ impl DevicePool {
         if bytes == u64::MAX { bytes } else { round_down(bytes, self.backing.unit()) }
     }
 
-    /// Sets a part of the budget aside, if the pool has not taken it.
-    pub fn try_charge(&mut self, bytes: u64) -> bool {
-        let fits = bytes <= self.budget.saturating_sub(self.charged + self.reserved());
-        self.charged += if fits { bytes } else { 0 };
+    /// Sets a part of the budget aside, which the pool has not taken.
+    pub fn charge(&mut self, bytes: u64) {
+        self.charged += bytes;
         self.note_peak();
-        fits
     }
 
     fn note_peak(&mut self) {
@@ -204,6 +223,8 @@ impl DevicePool {
 
     /// Finds a block that `stream` will write first.
     pub fn allocate(&mut self, wanted: Wanted, stream: StreamId, streams: &Streams) -> Allocation {
+        let rounding = self.backing.rounding();
+        let wanted = Wanted { size: round_down(wanted.size + rounding - 1, rounding), ..wanted };
         // After the budget was lowered, even cached memory is not to be had.
         if wanted.size > self.capacity().saturating_sub(self.live) {
             return Allocation::Full(None);
@@ -229,7 +250,7 @@ impl DevicePool {
             Err(NoRoom::Full) => Allocation::Full(None),
             Err(NoRoom::Refused(error)) => Allocation::Full(Some(error)),
             Err(NoRoom::Until(fence)) => Allocation::Later(fence),
-            Err(NoRoom::Unconfirmed(request)) => Allocation::Unconfirmed(request),
+            Err(NoRoom::Unconfirmed(verdict)) => Allocation::Unconfirmed(verdict),
         }
     }
 

@@ -3,12 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::Mutex;
-
 use super::{Backing, Block, NoRoom, RegionPool, rounded};
 use crate::backend::{Allocator, Span};
 use crate::error::{Error, Result};
-use crate::order::Fences;
+use crate::order::{Fences, HotLock};
 use crate::units::{ByteSize, MIB};
 
 const LARGEST_SHARED_REGION: u64 = 16 * MIB;
@@ -52,8 +50,8 @@ impl HostUsage {
 
 pub(crate) struct HostPool {
     pub pinning: Arc<Pinning>,
-    pools: Mutex<Pools>,
-    results: Mutex<RegionPool>,
+    pools: HotLock<Pools>,
+    results: HotLock<RegionPool>,
     are_results_pinned: bool,
     live: AtomicU64,
 }
@@ -78,9 +76,10 @@ impl HostPool {
         };
         let results = pinning.allocator.clone().filter(|_| pinned_budget > 0);
         let are_results_pinned = results.is_some();
-        let results = Mutex::new(pool(results.unwrap_or(pinning.ordinary.clone()), RESULTS_BUDGET));
+        let results =
+            HotLock::new(pool(results.unwrap_or(pinning.ordinary.clone()), RESULTS_BUDGET));
         Arc::new(Self {
-            pools: Mutex::new(pools),
+            pools: HotLock::new(pools),
             results,
             are_results_pinned,
             pinning,
@@ -90,10 +89,20 @@ impl HostPool {
 
     /// Bounds growth from now on. It frees nothing.
     pub fn set_budget(&self, budget: u64) {
-        let pools = &mut *self.pools.lock();
-        pools.budget = budget;
-        pools.ordinary.retune(budget);
-        pools.pinned.iter_mut().for_each(|pinned| pinned.retune(budget.min(pools.pinned_budget)));
+        self.pools.lock().set_budget(budget);
+    }
+
+    /// Returns what is cached, and sets the budget if the rest fits it.
+    pub fn try_set_budget(&self, budget: u64) -> bool {
+        let mut pools = self.pools.lock();
+        if pools.usage().reserved() > budget {
+            pools.trim();
+        }
+        let fits = pools.usage().reserved() <= budget;
+        if fits {
+            pools.set_budget(budget);
+        }
+        fits
     }
 
     /// A block whose contents are initialised, but left over from earlier uses. `None` if the budget
@@ -155,6 +164,12 @@ impl HostPool {
 }
 
 impl Pools {
+    fn set_budget(&mut self, budget: u64) {
+        self.budget = budget;
+        self.ordinary.retune(budget);
+        self.pinned.iter_mut().for_each(|pinned| pinned.retune(budget.min(self.pinned_budget)));
+    }
+
     /// A block, and whether it is pinned.
     fn take(&mut self, size: u64, pinning: &Pinning) -> Result<Option<(Block, bool)>> {
         let limit = self.pinned_budget.min(self.budget.saturating_sub(self.ordinary.reserved()));

@@ -13,19 +13,20 @@ mod stats;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+
 use enum_dispatch::enum_dispatch;
 
-pub(crate) use device_pool::{Allocation, DevicePool, PoolSource, Wanted};
+pub(crate) use device_pool::{Allocation, DevicePool, Limits, PoolSource, Wanted};
 use direct::Unpooled;
 pub(crate) use free_list::{FreeList, NodeId};
 pub(crate) use host_pool::{HostBlock, HostPool, Pinning};
 use mapped::MappedPool;
 use regions::RegionPool;
-use request::Unconfirmed;
 pub(crate) use spill::{SpillFile, Spilled};
 pub use stats::Stats;
 
-use crate::backend::{ALIGNMENT, Span};
+use crate::backend::{ALIGNMENT, Signal, Span};
 use crate::error::Error;
 use crate::order::{Fence, Fences};
 
@@ -51,7 +52,7 @@ pub(crate) enum NoRoom {
     /// The driver said no.
     Refused(Error),
     /// The driver has yet to say.
-    Unconfirmed(Unconfirmed),
+    Unconfirmed(Arc<Signal>),
 }
 
 impl NoRoom {

@@ -18,20 +18,13 @@ pub(super) enum Answer {
     Refused { size: u64, error: Error },
 }
 
-/// What has to be waited for before a pool can grow.
-pub(crate) struct Unconfirmed {
-    pub verdict: Arc<Signal>,
-    /// Whether the request was made just now, and not for an earlier allocation.
-    pub is_new: bool,
-}
-
 impl Request {
     /// Asks for `size` bytes. No earlier request may be open.
     pub fn make(&mut self, allocator: &dyn Allocator, size: u64) -> Result<Region, NoRoom> {
         let region = allocator.allocate(size).map_err(NoRoom::Refused)?;
         let Some(verdict) = region.verdict().cloned() else { return Ok(region) };
         self.0 = Some((region, verdict.clone()));
-        Err(NoRoom::Unconfirmed(Unconfirmed { verdict, is_new: true }))
+        Err(NoRoom::Unconfirmed(verdict))
     }
 
     /// Closes the open request, if there is one. It fails while the driver has not answered.
@@ -42,7 +35,7 @@ impl Request {
             Poll::Ready(Err(error)) => Ok(Some(Answer::Refused { size: region.size(), error })),
             Poll::Pending => {
                 self.0 = Some((region, verdict.clone()));
-                Err(NoRoom::Unconfirmed(Unconfirmed { verdict, is_new: false }))
+                Err(NoRoom::Unconfirmed(verdict))
             }
         }
     }

@@ -46,8 +46,10 @@ pub struct Stats {
     pub bytes_from_disk: u64,
     /// How often a tensor left the device to make room for another, or for a lower budget.
     pub evictions: u64,
-    /// How often a tensor was brought in ahead of its use, because its turn in a cycle was near.
+    /// How often a tensor was brought in ahead of its use, because that use was forecast.
     pub prefetches: u64,
+    /// How many of those left the device again, or were dropped, without having been used.
+    pub wasted_prefetches: u64,
     /// How often a kernel was compiled.
     pub compilations: u64,
 }

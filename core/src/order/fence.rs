@@ -1,3 +1,4 @@
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
@@ -59,11 +60,22 @@ struct Record {
     fence: Fence,
     failure: OnceLock<Error>,
     was_refused: bool,
+    has_ended: AtomicBool,
 }
 
 impl Work {
-    pub(super) fn new(fence: Fence, was_refused: bool) -> Self {
-        Self(Arc::new(Record { fence, failure: OnceLock::new(), was_refused }))
+    pub(crate) fn new(fence: Fence, was_refused: bool) -> Self {
+        let has_ended = AtomicBool::new(fence.tick == 0);
+        Self(Arc::new(Record { fence, failure: OnceLock::new(), was_refused, has_ended }))
+    }
+
+    /// Whether its fence is known to be reached. This does not ask the device.
+    pub fn has_ended(&self) -> bool {
+        self.0.has_ended.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn end(&self) {
+        self.0.has_ended.store(true, Ordering::Release);
     }
 
     /// Whether it failed before it was queued, and so changed nothing.
@@ -80,7 +92,7 @@ impl Work {
         self.0.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    pub(super) fn fail(&self, error: Error) {
+    pub(crate) fn fail(&self, error: Error) {
         self.0.failure.get_or_init(|| error);
     }
 }

@@ -1,3 +1,4 @@
+use std::cell::Cell;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -5,6 +6,20 @@ use web_time::Instant;
 
 /// Longer than a driver call takes.
 const SPIN: Duration = Duration::from_micros(150);
+
+thread_local! {
+    static HAS_TABLE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Notes that this thread has locked or unlocked a device's table of buffers.
+///
+/// That lock is always the last to be taken. Every driver call is made under a [`HotLock`], on a
+/// stream or on a pool, so debug builds catch one that is made under the table's.
+pub(crate) fn note_table_lock(is_locked: bool) {
+    if cfg!(debug_assertions) {
+        assert_ne!(HAS_TABLE.replace(is_locked), is_locked, "a thread locks one table at a time");
+    }
+}
 
 /// A mutex for the transfer path, which spins for a while before it sleeps.
 ///
@@ -23,6 +38,7 @@ impl<T> HotLock<T> {
     }
 
     pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        debug_assert!(!HAS_TABLE.get(), "nothing is locked after the table");
         self.0.try_lock()
     }
 

@@ -77,10 +77,10 @@ impl Log {
     /// Retires the finished operations of a stream, up to a fence, and settles how each went.
     pub fn retire(&mut self, up_to: Fence, progress: &Progress) {
         let StreamId(stream) = up_to.stream;
-        let sound_until = self.known_sound_until(up_to);
+        let verified = self.last_verified_tick(up_to);
         while !progress.reached(up_to) {
             let Some(front) = self.timelines[stream].queued.front() else { return };
-            let status = if front.work.fence().tick <= sound_until {
+            let status = if front.work.fence().tick <= verified {
                 Poll::Ready(Ok(()))
             } else {
                 front.event.status()
@@ -104,12 +104,13 @@ impl Log {
                 timing.record(up_to.stream, busy_until, done.work.check().is_err(), &self.recorder);
             }
             self.spent.extend(done.keep);
+            done.work.end();
             progress.0[stream].store(done.work.fence().tick, Ordering::Release);
         }
     }
 
     /// The tick up to which one late event shows that all went well, which spares asking the others.
-    fn known_sound_until(&self, up_to: Fence) -> u64 {
+    fn last_verified_tick(&self, up_to: Fence) -> u64 {
         let queued = &self.timelines[up_to.stream.0].queued;
         let Some(front) = queued.front().filter(|front| front.event.vouches_for_earlier()) else {
             return 0;

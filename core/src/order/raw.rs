@@ -7,11 +7,11 @@ use crate::backend::{Stream, check_may_wait, run_user_code};
 use crate::error::Result;
 use crate::trace::Label;
 
-type Chore = Box<dyn FnOnce()>;
+type Job = Box<dyn FnOnce()>;
 
 thread_local! {
     /// `Some` while this thread has a stream for raw work.
-    static AFTERWARDS: RefCell<Option<Vec<Chore>>> = const { RefCell::new(None) };
+    static AFTERWARDS: RefCell<Option<Vec<Job>>> = const { RefCell::new(None) };
 }
 
 impl Streams {
@@ -27,7 +27,7 @@ impl Streams {
         let queued = self.submit(id, Operation::new(Label::copy("raw work", 0)), |stream| {
             run_user_code("raw work", || work(stream)).map(|result| made = Some(result))
         });
-        AFTERWARDS.take().into_iter().flatten().for_each(|chore| chore());
+        AFTERWARDS.take().into_iter().flatten().for_each(|job| job());
         match made {
             Some(made) => Ok((made, queued)),
             None => Err(queued.check().expect_err("work that made nothing was refused")),
@@ -35,10 +35,10 @@ impl Streams {
     }
 }
 
-/// Does `chore`, which needs a stream: now, or once this thread has given back the one that it has.
-pub(crate) fn after_raw_work(chore: impl FnOnce() + 'static) {
+/// Does `job`, which needs a stream: now, or once this thread has given back the one that it has.
+pub(crate) fn after_raw_work(job: impl FnOnce() + 'static) {
     if AFTERWARDS.with_borrow(Option::is_none) {
-        return chore();
+        return job();
     }
-    AFTERWARDS.with_borrow_mut(|chores| chores.get_or_insert_default().push(Box::new(chore)));
+    AFTERWARDS.with_borrow_mut(|jobs| jobs.get_or_insert_default().push(Box::new(job)));
 }

@@ -78,7 +78,8 @@ impl Tasks {
     }
 }
 
-async fn catching<T>(who: &str, future: impl Future<Output = Result<T>>) -> Result<T> {
+/// Turns a panic into an error that names `who`.
+pub(crate) async fn catching<T>(who: &str, future: impl Future<Output = Result<T>>) -> Result<T> {
     let outcome = AssertUnwindSafe(future).catch_unwind().await;
     outcome.unwrap_or_else(|panic| Err(panic_error(who, &*panic)))
 }

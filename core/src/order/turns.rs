@@ -2,13 +2,15 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use async_lock::{Mutex, MutexGuard};
+use async_lock::Mutex;
 
-/// They run one at a time, and the one that was made last has the last word.
+use crate::error::Result;
+
+/// They run one at a time, and the last one that succeeds has the last word.
 #[derive(Default)]
 pub(crate) struct Turns {
     issued: AtomicU64,
-    latest_run: Mutex<u64>,
+    latest_success: Mutex<u64>,
 }
 
 /// A request's place in the order in which they were made.
@@ -20,10 +22,17 @@ impl Turns {
         Ticket(self.issued.fetch_add(1, Ordering::Relaxed) + 1)
     }
 
-    /// `None` if a later request has run already.
-    pub async fn take(&self, ticket: Ticket) -> Option<MutexGuard<'_, u64>> {
-        let mut latest_run = self.latest_run.lock().await;
-        *latest_run = ticket.0.max(*latest_run);
-        (*latest_run == ticket.0).then_some(latest_run)
+    /// Makes the change, unless a later one has been made already.
+    pub async fn run(
+        &self,
+        ticket: Ticket,
+        change: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        let mut latest_success = self.latest_success.lock().await;
+        if *latest_success < ticket.0 {
+            change.await?;
+            *latest_success = ticket.0;
+        }
+        Ok(())
     }
 }

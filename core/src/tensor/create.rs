@@ -1,12 +1,16 @@
 //! The ways in which a device makes a tensor.
 
+use std::sync::Arc;
+
 use super::{HostTensor, Tensor, TensorMut, Value};
 use crate::device::Device;
 use crate::error::Result;
+use crate::mover::{self, Storage};
+use crate::ops;
 use crate::order::Completion;
 use crate::portable::MaybeSend;
+use crate::residency::{Access, Backup};
 use crate::shape::{DType, Element, IntoShape, Layout, dtype_of};
-use crate::swap::{Access, Storage};
 use crate::transfer::{Input, ReadAt, Target};
 
 impl Device {
@@ -42,15 +46,15 @@ impl Device {
             let (layout, bytes): (_, &[u8]) = (layout?, bytemuck::cast_slice(values.as_ref()));
             layout.check_whole(bytes.len() as u64)?;
             let value = Value::blank(device, layout);
-            value.storage.write(0, bytes.len() as u64, Input::slice(bytes)).await?;
+            ops::write(&value.storage, 0, bytes.len() as u64, Input::slice(bytes)).await?;
             Ok(Tensor::new(value))
         })
     }
 
     /// Copies a tensor's bytes from `source`, which is not needed afterwards.
     ///
-    /// This evicts nothing: a tensor that finds no room waits on the host, or in the spill
-    /// file, for its first use. So loading more than the budget does not push it all through the device.
+    /// This evicts nothing: a tensor that finds no room goes to the host, or to the spill file, until
+    /// its first use. So loading more than the budget does not push it all through the device.
     pub fn load<'a>(
         &self,
         source: impl ReadAt + 'a,
@@ -60,19 +64,39 @@ impl Device {
         let (device, layout) = (self.clone(), Layout::new(dtype, shape));
         self.lazily(async move {
             let value = Value::blank(device, layout?);
-            value.storage.load(Input::source(&source)).await?;
+            ops::load(&value.storage, Input::source(&source)).await?;
             Ok(Tensor::new(value))
         })
+    }
+
+    /// Makes a tensor whose bytes stay in `source` until it is used. This reads nothing.
+    ///
+    /// The tensor keeps `source` until it is dropped or written, and reads it again whenever it has to:
+    /// the host only caches it, and it is never spilled. So `source` must give the same bytes each
+    /// time, or an error. That error fails the use, and the next use tries again.
+    ///
+    /// The device's own threads read it too, so it may not wait for the rest of the program.
+    pub fn attach(
+        &self,
+        source: impl ReadAt + 'static,
+        dtype: DType,
+        shape: impl IntoShape,
+    ) -> Result<Tensor> {
+        let layout = Layout::new(dtype, shape)?;
+        let storage = Storage::attached(self.mover(), &layout, Backup::Source(Arc::new(source)));
+        Ok(Tensor::new(Value::pooled(storage, layout, self.clone())))
     }
 
     /// Takes device memory for a tensor to write. Until then it reads as zeros.
     pub fn alloc(&self, dtype: DType, shape: impl IntoShape) -> Completion<'static, TensorMut> {
         let (layout, wrap) = (Layout::new(dtype, shape), |value| TensorMut(Tensor::new(value)));
-        let storage =
-            layout.as_ref().ok().and_then(|layout| Storage::with_free_block(self.swap(), layout));
+        let storage = layout
+            .as_ref()
+            .ok()
+            .and_then(|layout| mover::storage_with_free_block(self.mover(), layout));
         match (storage, layout) {
             (Some(storage), Ok(layout)) => Completion::ready(
-                &self.swap().tasks,
+                &self.mover().tasks,
                 wrap(Value::pooled(storage, layout, self.clone())),
             ),
             (_, layout) => self.lazily(self.place(layout, Access::Overwrite, wrap)),
@@ -93,8 +117,8 @@ impl Device {
         let device = self.clone();
         async move {
             let value = Value::blank(device, layout?);
-            let swap = value.device.swap();
-            swap.acquire(&[(&value.storage, access)], swap.link.streams.compute).await?;
+            let compute = value.device.mover().link.streams.compute;
+            mover::acquire_one(&value.storage, access, compute).await?;
             Ok(wrap(value))
         }
     }
@@ -107,9 +131,9 @@ impl Device {
     ) -> Completion<'a, HostTensor> {
         let (device, layout) = (self.clone(), Layout::new(dtype_of::<T>(), shape));
         self.lazily(async move {
-            let (layout, link) = (layout?, &device.swap().link);
+            let (layout, link) = (layout?, &device.mover().link);
             layout.check_whole(size_of_val(values) as u64)?;
-            let block = device.swap().allocate_host(layout.size()).await??;
+            let block = mover::allocate_host(device.mover(), layout.size()).await??;
             // SAFETY: the block is new, and not shared yet.
             let target = Target::new(unsafe { block.bytes_mut() });
             link.copy_all_on_host(Input::slice(bytemuck::cast_slice(values)), target, 0).await?;
@@ -122,10 +146,10 @@ impl Device {
     /// This starts at once, and completes when the copy has. The new tensor shares the host's
     /// memory as its host copy, so evicting it later moves nothing.
     pub fn swap_in(&self, host: &HostTensor) -> Completion<'static, Tensor> {
-        let storage = Storage::from_host(self.swap(), host.layout(), host.block.clone());
-        let value = Value::pooled(storage, host.layout().clone(), self.clone());
+        let value = Value::blank(self.clone(), host.layout().clone());
+        value.storage.share(host.block.clone());
         self.eagerly(async move {
-            value.storage.swap_in().await?;
+            ops::swap_in(&value.storage).await?;
             Ok(Tensor::new(value))
         })
     }

@@ -5,6 +5,7 @@ use std::ops::{Range, RangeBounds};
 use super::{Tensor, TensorMut, Value};
 use crate::device::Device;
 use crate::error::Result;
+use crate::ops;
 use crate::order::Completion;
 use crate::portable::MaybeSend;
 use crate::shape::{DType, IntoShape, Layout, Shape};
@@ -20,7 +21,7 @@ pub fn completion_on<'a, T>(
 /// A tensor to write in pieces, placed as [`Device::load`] places one.
 pub async fn reserve(device: &Device, dtype: DType, shape: impl IntoShape) -> Result<TensorMut> {
     let value = Value::blank(device.clone(), Layout::new(dtype, shape)?);
-    value.storage.reserve().await?;
+    ops::reserve(&value.storage).await?;
     Ok(TensorMut(Tensor::new(value)))
 }
 

@@ -4,8 +4,11 @@ use super::{Origin, Tensor, Value};
 use crate::backend::{COPY_ALIGNMENT, Region};
 use crate::device::{ComputeStream, Device};
 use crate::error::{Error, ErrorKind, Result};
+use crate::mover::{self, Promise};
+use crate::ops;
+use crate::order::after_raw_work;
+use crate::residency::Access;
 use crate::shape::{DType, IntoShape, Layout};
-use crate::swap::{Access, Storage};
 
 impl Device {
     /// Makes a tensor of the first bytes of `region`, and takes ownership of it.
@@ -41,7 +44,7 @@ impl Device {
                 "{layout} needs memory that is aligned to {alignment} bytes"
             )));
         }
-        let storage = Storage::fixed(self.swap(), &layout, span, None);
+        let storage = mover::fixed_storage(self.mover(), &layout, span, None);
         Ok(Tensor::new(Value { storage, layout, origin: Origin::Foreign, device: self.clone() }))
     }
 }
@@ -63,7 +66,15 @@ impl ComputeStream {
         let adopted = unsafe { self.device().adopt(region.clone(), dtype, shape) };
         match &adopted {
             Ok(tensor) if tensor.byte_len() > 0 => {
-                tensor.0.storage.count_as_access(Access::Update, self.id(), Vec::new())
+                // Within raw work, other threads wait until that has given the stream back.
+                let promise = Promise::new(self.device().mover(), [&tensor.0.storage]);
+                let tensor = tensor.clone();
+                let stream = self.id();
+                after_raw_work(move || {
+                    ops::count_as_access(&tensor.0.storage, Access::Update, stream, Vec::new());
+                    drop(tensor);
+                    promise.settle(None);
+                });
             }
             _ => self.keep_until_done(region),
         }

@@ -3,7 +3,9 @@
 use super::{Tensor, TensorMut};
 use crate::device::Device;
 use crate::error::Result;
+use crate::mover::{self, Storage};
 use crate::order::Completion;
+use crate::residency::Key;
 
 impl Tensor {
     /// Brings the tensor onto the device ahead of its use, and evicts others if it must.
@@ -11,9 +13,7 @@ impl Tensor {
     /// This is a hint: it starts at once, its completion may be dropped, and it does not count as a
     /// handle. Awaited, it completes when the tensor has arrived, or says why it cannot.
     pub fn prefetch(&self) -> Completion<'static, ()> {
-        let (swap, key) = (self.device().swap().clone(), self.0.storage.key);
-        self.0.storage.send_away(false);
-        self.device().eagerly(async move { swap.prefetch(key).await })
+        self.device().prefetch_many([self])
     }
 
     /// Takes the tensor off the device until it is used or prefetched, unless it is leased or kept
@@ -21,18 +21,17 @@ impl Tensor {
     ///
     /// This is a hint, as [`prefetch`](Self::prefetch) is.
     pub fn evict(&self) -> Completion<'static, ()> {
-        let (swap, key) = (self.device().swap().clone(), self.0.storage.key);
-        self.0.storage.send_away(true);
-        self.device().eagerly(async move { swap.evict(vec![key], "asked for").await })
+        self.device().evict_many([self])
     }
 
     /// Brings the tensor onto the device, and keeps it there until it is dropped or
     /// [`allow_eviction`](Self::allow_eviction) is called.
     ///
     /// It takes room as a lease does. Unlike a lease it is no handle, so the tensor can still be
-    /// donated, and [`Device::sleep`] still swaps it out.
+    /// donated, and [`Device::sleep`] still swaps it out. Nor does it fix the address: the tensor moves
+    /// within the device if a request needs the free memory around it.
     pub fn keep_resident(&self) -> Completion<'_, ()> {
-        self.device().lazily(self.0.storage.keep_resident())
+        self.device().lazily(mover::keep_resident(&self.0.storage))
     }
 
     /// Ends [`keep_resident`](Self::keep_resident).
@@ -74,19 +73,51 @@ impl TensorMut {
 }
 
 impl Device {
+    /// As [`Tensor::prefetch`], for all of the tensors together, such as the experts that a router has
+    /// chosen. None evicts another of them, so they must fit the budget together. The small ones travel
+    /// as one transfer, which is far faster.
+    pub fn prefetch_many<'a>(
+        &self,
+        tensors: impl IntoIterator<Item = &'a Tensor>,
+    ) -> Completion<'static, ()> {
+        let mover = self.mover().clone();
+        let keys =
+            self.keys(tensors, "list").inspect(|keys| Storage::send_away(&mover, keys, false));
+        self.eagerly(async move { mover::prefetch(&mover, keys?).await })
+    }
+
+    /// As [`Tensor::evict`], for each of the tensors. The small ones travel as one transfer.
+    pub fn evict_many<'a>(
+        &self,
+        tensors: impl IntoIterator<Item = &'a Tensor>,
+    ) -> Completion<'static, ()> {
+        let mover = self.mover().clone();
+        let keys =
+            self.keys(tensors, "list").inspect(|keys| Storage::send_away(&mover, keys, true));
+        self.eagerly(async move { mover::evict(&mover, keys?, "asked for").await })
+    }
+
     /// Declares the order in which tensors will be used, again and again, starting now. A tensor may
     /// stand in it more than once.
     ///
-    /// A repeating order is learnt anyway, from its second lap. Declaring it makes the first lap as
-    /// good, and holds when laps skip tensors. It stands until the next declaration, or until its
-    /// tensors are dropped; an empty one goes back to learning. A wrong order only costs time.
+    /// A repeating order is learnt anyway, from its second iteration. Declaring it makes the first
+    /// iteration as good, and holds when iterations skip tensors. It stands until the next
+    /// declaration, or until its tensors are dropped; an empty one goes back to learning. A wrong
+    /// order only costs time.
     pub fn declare_order<'a>(&self, order: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
-        let storage = |(index, tensor): (usize, &'a Tensor)| {
-            self.check_is(tensor.device(), format_args!("tensor {index} of the order"))?;
-            Ok(&tensor.0.storage)
-        };
-        let order = order.into_iter().enumerate().map(storage).collect::<Result<Vec<_>>>()?;
-        self.swap().declare_order(&order);
+        Storage::declare_order(self.mover(), &self.keys(order, "order")?);
         Ok(())
+    }
+
+    fn keys<'a>(
+        &self,
+        tensors: impl IntoIterator<Item = &'a Tensor>,
+        of: &str,
+    ) -> Result<Vec<Key>> {
+        let key = |(index, tensor): (usize, &Tensor)| {
+            self.check_is(tensor.device(), format_args!("tensor {index} of the {of}"))?;
+            Ok(tensor.0.storage.key)
+        };
+        tensors.into_iter().enumerate().map(key).collect()
     }
 }

@@ -6,16 +6,17 @@ use super::{DeviceBuffer, Tensor};
 use crate::backend::Span;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
+use crate::mover::{self, Leased};
 use crate::order::Completion;
+use crate::residency::{Access, Request};
 use crate::shape::Element;
-use crate::swap::{Access, Held};
 
 /// Holds a tensor still in device memory. A request that finds no room beside the leases fails as
 /// [`FullNow`](crate::ErrorKind::FullNow). A clone is another lease.
 #[derive(Clone)]
 #[must_use = "the lease ends when it is dropped"]
 pub struct Lease {
-    _held: Held,
+    _leased: Leased,
     pub(crate) block: Option<Span>,
     pub(crate) tensor: Tensor,
 }
@@ -23,14 +24,15 @@ pub struct Lease {
 impl Lease {
     /// Leases all of the tensors, or none.
     pub(super) async fn all(device: &Device, tensors: Vec<Tensor>) -> Result<Vec<Self>> {
-        let needs: Vec<_> =
-            tensors.iter().map(|tensor| (&tensor.0.storage, Access::Read)).collect();
-        let pins = device.swap().acquire(&needs, device.swap().link.streams.compute).await?;
+        let request =
+            Request::new(tensors.iter().map(|tensor| (tensor.0.storage.key, Access::Read)));
+        let mover = device.mover();
+        let holds = mover::acquire(mover, request, mover.link.streams.compute).await?;
         let lease = |tensor: &Tensor| {
             let storage = &tensor.0.storage;
             Self {
-                _held: pins.hold(storage),
-                block: pins.block(storage).cloned(),
+                _leased: holds.lease(storage.key),
+                block: holds.block(storage.key).cloned(),
                 tensor: tensor.clone(),
             }
         };

@@ -9,9 +9,10 @@ use super::{Tensor, TensorMut};
 use crate::backend::{Span, Stream};
 use crate::device::ComputeStream;
 use crate::error::Result;
+use crate::ops::{self, Lent};
 use crate::order::{Completion, Work, after_raw_work};
+use crate::residency::Access;
 use crate::shape::Layout;
-use crate::swap::{Access, Lent};
 
 /// A lease for other code, which queues work on the tensor's memory on one stream.
 ///
@@ -68,7 +69,7 @@ impl<'a> Loan<'a> {
         let (device, stream) = (tensor.device().clone(), stream.clone());
         device.lazily(async move {
             tensor.device().check_is(stream.device(), "the stream")?;
-            let lent = tensor.0.storage.begin_loan(access, stream.id()).await?;
+            let lent = ops::begin_loan(&tensor.0.storage, access, stream.id()).await?;
             let terms = Terms { lent, is_borrowed, raw_work: Mutex::default(), stream, tensor };
             Ok(Self { terms: Some(terms), owner: PhantomData })
         })
@@ -107,7 +108,7 @@ impl<'a> Loan<'a> {
     /// writing.
     pub fn with_raw<T>(&self, work: impl FnOnce(&mut dyn Stream) -> Result<T>) -> Result<T> {
         let Terms { stream, raw_work, .. } = self.terms();
-        let streams = &stream.device().swap().link.streams;
+        let streams = &stream.device().mover().link.streams;
         let (made, queued) = streams.submit_raw(stream.id(), work)?;
         let mut raw_work = raw_work.lock();
         raw_work.retain(|work| !streams.reached(work.fence()) || work.check().is_err());
@@ -122,14 +123,14 @@ impl<'a> Loan<'a> {
         let (device, begun) = (self.stream().device().clone(), self.terms().lent.begun.clone());
         self.stream()
             .device()
-            .lazily(async move { device.swap().link.streams.finish(&begun).await })
+            .lazily(async move { device.mover().link.streams.finish(&begun).await })
     }
 }
 
 impl Terms {
     fn end(self) {
-        let (storage, raw_work) = (&self.tensor.0.storage, self.raw_work.into_inner());
-        storage.count_as_access(self.lent.access, self.stream.id(), raw_work);
+        let raw_work = self.raw_work.into_inner();
+        ops::count_as_access(&self.tensor.0.storage, self.lent.access, self.stream.id(), raw_work);
     }
 }
 
@@ -137,7 +138,7 @@ impl Drop for Loan<'_> {
     fn drop(&mut self) {
         match self.terms.take() {
             Some(terms) if !terms.is_borrowed => {
-                terms.tensor.device().swap().clone().outside_user_code(move |_| terms.end());
+                terms.tensor.device().mover().clone().outside_user_code(move |_| terms.end());
             }
             Some(terms) => after_raw_work(move || terms.end()),
             None => {}

@@ -5,8 +5,8 @@ use crate::device::Device;
 use crate::error::Result;
 use crate::order::Completion;
 use crate::shape::{DType, IntoShape, Layout};
-use crate::swap::{Batched, Incoming};
 use crate::transfer::{Input, ReadAt};
+use crate::{mover, ops};
 
 impl Device {
     /// Uploads each slice, as [`upload`](Self::upload) does. Small neighbours travel as one transfer,
@@ -15,10 +15,7 @@ impl Device {
         &self,
         slices: impl IntoIterator<Item = &'a HostSlice<'b>>,
     ) -> Completion<'a, Vec<Tensor>> {
-        let incoming = |slice: &'a HostSlice<'b>| Incoming {
-            layout: &slice.layout,
-            input: Input::slice(slice.bytes),
-        };
+        let incoming = |slice: &'a HostSlice<'b>| (&slice.layout, Input::slice(slice.bytes));
         let (device, incoming) =
             (self.clone(), slices.into_iter().map(incoming).collect::<Vec<_>>());
         self.lazily(async move { device.make_many(&incoming, false).await })
@@ -35,9 +32,7 @@ impl Device {
             (self.clone(), sources.into_iter().map(checked).collect::<Result<Vec<_>>>());
         self.lazily(async move {
             let sources = sources?;
-            let incoming = sources
-                .iter()
-                .map(|(source, layout)| Incoming { layout, input: Input::source(source) });
+            let incoming = sources.iter().map(|(source, layout)| (layout, Input::source(source)));
             device.make_many(&incoming.collect::<Vec<_>>(), true).await
         })
     }
@@ -52,12 +47,12 @@ impl Device {
         self.lazily(async move {
             let own = tensors.iter().filter(|tensor| *tensor.device() == device);
             let own: Vec<_> = own.map(|tensor| &tensor.0.storage).collect();
-            let mut batched = device.swap().download_batches(&own).await.into_iter();
+            let mut batched = mover::host_copies(device.mover(), &own).await.into_iter();
             let mut hosts = Vec::with_capacity(tensors.len());
             for tensor in &tensors {
                 let block = match (*tensor.device() == device).then(|| batched.next()?).flatten() {
                     Some(block) => block,
-                    None => tensor.0.storage.to_host().await?,
+                    None => ops::to_host(&tensor.0.storage).await?,
                 };
                 hosts.push(HostTensor::new(tensor.layout().clone(), block));
             }
@@ -65,34 +60,35 @@ impl Device {
         })
     }
 
-    async fn make_many(&self, incoming: &[Incoming<'_>], are_loaded: bool) -> Result<Vec<Tensor>> {
-        let (swap, mut tensors, mut filled) = (self.swap(), Vec::with_capacity(incoming.len()), 0);
+    async fn make_many(
+        &self,
+        incoming: &[(&Layout, Input<'_>)],
+        are_loaded: bool,
+    ) -> Result<Vec<Tensor>> {
+        let mut tensors = Vec::with_capacity(incoming.len());
         let make_up_to = |tensors: &mut Vec<Tensor>, end: usize| {
-            let blank = |next: &Incoming<'_>| Value::blank(self.clone(), next.layout.clone());
+            let blank = |&(layout, _): &(&Layout, _)| Value::blank(self.clone(), layout.clone());
             tensors.extend(incoming[..end].iter().skip(tensors.len()).map(blank).map(Tensor::new));
         };
-        while let Some(&Incoming { input, .. }) = incoming.get(filled) {
+        let mut filled = 0;
+        while let Some(&(_, input)) = incoming.get(filled) {
             let blanks = |count| {
                 make_up_to(&mut tensors, filled + count);
                 tensors[filled..][..count].iter().map(|tensor| tensor.0.storage.key).collect()
             };
-            match swap.upload_batch(&incoming[filled..], are_loaded, blanks)? {
-                Batched::Filled(count, stall) => {
-                    filled += count;
-                    if filled < incoming.len() {
-                        swap.link.pause(stall).await;
-                    }
+            let (count, stall) =
+                mover::upload_batch(self.mover(), &incoming[filled..], are_loaded, blanks)?;
+            if count == 0 {
+                make_up_to(&mut tensors, filled + 1);
+                let storage = &tensors[filled].0.storage;
+                match are_loaded {
+                    true => ops::load(storage, input).await?,
+                    false => ops::write(storage, 0, storage.size, input).await?,
                 }
-                Batched::Nothing => {
-                    make_up_to(&mut tensors, filled + 1);
-                    let storage = &tensors[filled].0.storage;
-                    match are_loaded {
-                        true => storage.load(input).await?,
-                        false => storage.write(0, storage.size, input).await?,
-                    }
-                    filled += 1;
-                }
+            } else if filled + count < incoming.len() {
+                self.mover().link.pause(stall).await;
             }
+            filled += count.max(1);
         }
         Ok(tensors)
     }

@@ -47,8 +47,9 @@ pub use unified::HostGuard;
 use crate::backend::advise_huge_pages;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
+use crate::mover::Storage;
+use crate::ops;
 use crate::shape::{Element, Layout};
-use crate::swap::Storage;
 use crate::transfer::Target;
 use crate::units::ByteSize;
 
@@ -71,7 +72,7 @@ pub(crate) struct Value {
 
 impl Value {
     pub fn blank(device: Device, layout: Layout) -> Self {
-        Self::pooled(Storage::blank(device.swap(), &layout), layout, device)
+        Self::pooled(Storage::blank(device.mover(), &layout), layout, device)
     }
 
     fn pooled(storage: Storage, layout: Layout, device: Device) -> Self {
@@ -86,7 +87,7 @@ impl Value {
 
     async fn read_bytes(&self, offset: u64, target: &mut [u8]) -> Result<()> {
         self.layout.check_range(offset, target.len() as u64)?;
-        self.storage.read(offset, Target::new(target)).await
+        ops::read(&self.storage, offset, Target::new(target)).await
     }
 
     async fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
@@ -107,7 +108,7 @@ impl Value {
             })?;
         advise_huge_pages(values.as_mut_ptr().cast(), size as usize);
         let target = Target::uninit(&mut values.spare_capacity_mut()[..count]);
-        self.storage.read(offset, target).await?;
+        ops::read(&self.storage, offset, target).await?;
         // SAFETY: `read` filled every byte, and any bytes are a valid `T`.
         unsafe { values.set_len(count) };
         Ok(values)

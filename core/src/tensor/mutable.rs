@@ -3,6 +3,7 @@ use std::fmt;
 use super::{Tensor, Value};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
+use crate::ops;
 use crate::order::Completion;
 use crate::portable::MaybeSend;
 use crate::shape::{Element, Layout};
@@ -48,7 +49,7 @@ impl TensorMut {
         let checked = self.layout().check_element::<T>();
         let checked = checked.and_then(|()| self.layout().check_whole(bytes.len() as u64));
         self.change(checked, |value, ()| {
-            value.storage.write(0, bytes.len() as u64, Input::slice(bytes))
+            ops::write(&value.storage, 0, bytes.len() as u64, Input::slice(bytes))
         })
     }
 
@@ -56,7 +57,7 @@ impl TensorMut {
     pub fn write_bytes<'a>(&'a mut self, offset: u64, bytes: &'a [u8]) -> Completion<'a, ()> {
         let checked = self.layout().check_range(offset, bytes.len() as u64);
         self.change(checked, move |value, ()| {
-            value.storage.write(offset, bytes.len() as u64, Input::slice(bytes))
+            ops::write(&value.storage, offset, bytes.len() as u64, Input::slice(bytes))
         })
     }
 
@@ -117,7 +118,7 @@ impl TensorMut {
         source: &'a Tensor,
     ) -> Completion<'a, ()> {
         self.change(offset, |value, offset| {
-            value.storage.copy_from(offset, &source.0.storage, 0..source.byte_len())
+            ops::copy(&source.0.storage, 0..source.byte_len(), &value.storage, offset)
         })
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{HostTensor, Lease, Origin, TensorMut, Value};
 use crate::device::Device;
 use crate::error::Error;
+use crate::ops;
 use crate::order::Completion;
 use crate::shape::{Element, Layout};
 
@@ -94,7 +95,7 @@ impl Tensor {
     pub fn to_host(&self) -> Completion<'static, HostTensor> {
         let value = self.0.clone();
         self.device().lazily(async move {
-            Ok(HostTensor::new(value.layout.clone(), value.storage.to_host().await?))
+            Ok(HostTensor::new(value.layout.clone(), ops::to_host(&value.storage).await?))
         })
     }
 
@@ -105,7 +106,7 @@ impl Tensor {
     pub fn swap_out(&self) -> Completion<'static, HostTensor> {
         let value = self.0.clone();
         self.device().eagerly(async move {
-            Ok(HostTensor::new(value.layout.clone(), value.storage.swap_out().await?))
+            Ok(HostTensor::new(value.layout.clone(), ops::swap_out(&value.storage).await?))
         })
     }
 
@@ -113,7 +114,7 @@ impl Tensor {
     /// A tensor that is larger than the budget passes through the device in pieces.
     pub fn checksum(&self) -> Completion<'static, u32> {
         let value = self.0.clone();
-        self.device().lazily(async move { value.storage.checksum().await })
+        self.device().lazily(async move { ops::checksum(&value.storage).await })
     }
 
     /// Copies the tensor, to write to the copy.
@@ -121,7 +122,7 @@ impl Tensor {
         let source = self.0.clone();
         self.device().lazily(async move {
             let copy = Value::blank(source.device.clone(), source.layout.clone());
-            copy.storage.copy_from(0, &source.storage, 0..source.storage.size).await?;
+            ops::copy(&source.storage, 0..source.storage.size, &copy.storage, 0).await?;
             Ok(TensorMut(Self::new(copy)))
         })
     }
@@ -137,9 +138,9 @@ impl Tensor {
             let (from, to, peer) = (&source.storage, &copy.storage, source.device.executor());
             let is_direct = source.device != copy.device && copy.device.executor().reaches(&**peer);
             let copied = if is_direct {
-                to.copy_from_peer(from, peer).await
+                ops::copy_from_peer(from, peer, to).await
             } else {
-                to.copy_from(0, from, 0..from.size).await
+                ops::copy(from, 0..from.size, to, 0).await
             };
             let route = |error: Error| {
                 error.context(format_args!("from {} to {}", source.device.id(), copy.device.id()))
@@ -158,7 +159,7 @@ impl Tensor {
         self.device().lazily(async move {
             let (layout, bytes) = part?;
             let rows = Value::blank(source.device.clone(), layout);
-            rows.storage.copy_from(0, &source.storage, bytes).await?;
+            ops::copy(&source.storage, bytes, &rows.storage, 0).await?;
             Ok(Self::new(rows))
         })
     }

@@ -10,6 +10,7 @@ use crate::order::Completion;
 use crate::portable::BoxFuture;
 use crate::shape::{DType, Layout, Tree, not_a_tuple, past_the_end, taken_already};
 use crate::transfer::Input;
+use crate::{mover, ops};
 
 /// A piece of device memory that a [`Tuple`] leads to: a leaf or a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -105,10 +106,10 @@ async fn write_entries(table: &Lease, first: usize, addresses: &[u64]) -> Result
     let storage = &table.tensor.0.storage;
     let entries: Vec<_> = addresses
         .iter()
-        .map(|&address| storage.swap.link.manager.encode_address(address))
+        .map(|&address| storage.mover.link.manager.encode_address(address))
         .collect();
     let bytes = entries.as_flattened();
-    storage.write(8 * first as u64, bytes.len() as u64, Input::slice(bytes)).await
+    ops::write(storage, 8 * first as u64, bytes.len() as u64, Input::slice(bytes)).await
 }
 
 impl Tuple {
@@ -145,7 +146,7 @@ impl Tuple {
     /// `None` for those that have none.
     pub fn read_table(&self) -> Completion<'_, Vec<Option<DeviceBuffer>>> {
         self.device().lazily(async move {
-            let (bytes, link) = (self.table.tensor.to_bytes().await?, &self.device().swap().link);
+            let (bytes, link) = (self.table.tensor.to_bytes().await?, &self.device().mover().link);
             let addresses =
                 bytes.as_chunks().0.iter().map(|&entry| link.manager.decode_address(entry));
             let buffers = addresses.zip(&self.elements).map(|(address, element)| {
@@ -182,7 +183,7 @@ impl Tuple {
                 Some(_) => {}
             }
             // A computation that took this tuple may have steps left to queue.
-            parent.device().swap().promises_settled().await;
+            mover::promises_settled(parent.device().mover()).await;
             write_entries(&parent.table, index, &[0]).await?;
             let mut elements = &mut self.elements;
             for &step in above {

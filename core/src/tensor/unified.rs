@@ -9,8 +9,9 @@ use crate::backend::{ALIGNMENT, Advice, Span};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::order::Completion;
+use crate::residency::Access;
 use crate::shape::{DType, Element, IntoShape, Layout};
-use crate::swap::{Access, Storage};
+use crate::{mover, ops};
 
 const MAX_ALIGNMENT: u64 = 1 << 30;
 
@@ -37,11 +38,15 @@ impl Device {
             let size = layout.size().max(1).next_multiple_of(ALIGNMENT);
             let with_slack = (size + alignment.saturating_sub(ALIGNMENT))
                 .next_multiple_of(allocator.granularity());
-            let charge = device.swap().charge(with_slack).await?;
+            let charge = mover::charge(device.mover(), with_slack).await?;
             let whole = allocator.allocate(with_slack)?.span();
             let skip = whole.address().next_multiple_of(alignment) - whole.address();
-            let storage =
-                Storage::fixed(device.swap(), &layout, whole.into_part(skip, size), Some(charge));
+            let storage = mover::fixed_storage(
+                device.mover(),
+                &layout,
+                whole.into_part(skip, size),
+                Some(charge),
+            );
             Ok(TensorMut(Tensor::new(Value { storage, layout, origin: Origin::Unified, device })))
         })
     }
@@ -61,7 +66,7 @@ impl Value {
     async fn guard<T: Element, B>(&self, access: Access) -> Result<HostGuard<B, T>> {
         self.check_unified()?;
         self.layout.check_element::<T>()?;
-        Ok(HostGuard { span: self.storage.settle(access).await?, borrow: PhantomData })
+        Ok(HostGuard { span: ops::settle(&self.storage, access).await?, borrow: PhantomData })
     }
 }
 
@@ -75,7 +80,7 @@ impl Tensor {
     pub fn advise(&self, advice: Advice) -> Completion<'_, ()> {
         self.device().lazily(async move {
             self.0.check_unified()?;
-            self.0.storage.advise(advice).await
+            ops::advise(&self.0.storage, advice).await
         })
     }
 }

@@ -58,7 +58,7 @@ impl<'a> Batch<'a> {
             hands: (len / SMALLEST_SHARE).clamp(1, link.threads as u64) as usize,
             position: AtomicU64::new(range.start),
             range,
-            deadline: (len > link.least_chunk()).then(|| link.streams.clock.now() + BATCH_TIME),
+            deadline: (!link.is_small(len.max(1))).then(|| link.streams.clock.now() + BATCH_TIME),
             stopped: AtomicBool::new(false),
             outcome: Mutex::new(Ok(None)),
         }

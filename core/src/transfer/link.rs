@@ -93,9 +93,10 @@ impl Link {
         self.threads.div_ceil(2).clamp(4, 8)
     }
 
-    /// What a batch of an upload moves at least, if it moves anything and has that much.
-    pub fn least_chunk(&self) -> u64 {
-        self.staging.slot_size.min(SMALLEST_UPLOAD)
+    /// Whether a tensor of this size travels with others. A larger one repays a transfer of its own,
+    /// and is more than one batch of an upload is sure to move.
+    pub fn is_small(&self, size: u64) -> bool {
+        (1..=self.staging.slot_size.min(SMALLEST_UPLOAD)).contains(&size)
     }
 
     pub fn staging_reserved(&self) -> u64 {

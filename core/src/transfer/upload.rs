@@ -10,7 +10,7 @@ use super::filling::{Chunk, Filling};
 use super::source::Origin;
 use super::stores::{Pace, Stores};
 use super::streaming_copy::streaming_copy;
-use super::{Input, Link, Room, Runs, Stall, Target};
+use super::{Input, Joined, Link, Room, Stall, Target};
 use crate::backend::{COPY_ALIGNMENT, Span, Stream};
 use crate::error::{Direction, Error, Result};
 use crate::memory::HostBlock;
@@ -91,17 +91,21 @@ impl Link {
         outcome
     }
 
-    /// The same into many blocks, with their rounding. The caller counts the tensors' bytes.
-    pub fn upload_scattered(
+    /// The same into many blocks.
+    pub fn upload_joined(
         &self,
-        input: Input<'_>,
-        runs: &Runs,
+        joined: &Joined<'_>,
         earlier_uses: &Fences,
         progress: &mut UploadProgress,
     ) -> Result<()> {
-        self.advance(input, Room::Scattered(runs), runs.len(), earlier_uses, progress, |upload| {
+        let (input, room) = (Input::source(joined), Room::Scattered(&joined.runs));
+        let before = joined.whole(progress.done);
+        self.advance(input, room, joined.len(), earlier_uses, progress, |upload| {
             self.manager.upload(upload)
-        })
+        })?;
+        let bytes = joined.bytes(before..joined.whole(progress.done));
+        self.bytes_to_device.fetch_add(bytes, Ordering::Relaxed);
+        Ok(())
     }
 
     fn advance(

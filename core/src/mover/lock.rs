@@ -1,0 +1,284 @@
+//! What a device's moves share, and the lock on it.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::{Deref, DerefMut};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::{Mutex, MutexGuard};
+use web_time::Instant;
+
+use crate::backend::signal::outcome_of;
+use crate::backend::{Capabilities, Signal, is_in_user_code};
+use crate::error::Result;
+use crate::memory::{DevicePool, Limits, SpillFile};
+use crate::order::{Fence, HotLock, Task, Tasks, note_table_lock, yield_now};
+use crate::portable::MaybeSend;
+use crate::residency::{Backup, Effect, Effects, Key, Pack, Settings, Table, Topic, Wait};
+use crate::trace::{Levels, Record};
+use crate::transfer::Link;
+
+/// So many tensors go straight to the disk at once, since each needs a buffer.
+const DISK_WRITERS: usize = 4;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct MoverOptions {
+    pub host_budget: Option<u64>,
+    pub spill_dir: Option<PathBuf>,
+    pub pack: Pack,
+    pub no_prefetch: bool,
+}
+
+/// The tasks that make backups. One that was asked for its backup returns it.
+pub(super) type Saves = Vec<Task<Result<Option<Backup>>>>;
+
+/// Where the host's budget comes from.
+#[derive(Clone, Copy)]
+pub(super) enum HostLimit {
+    Given,
+    /// It follows the available memory, which was last read then.
+    Following(Option<Instant>),
+}
+
+pub(crate) struct Mover {
+    // First, because dropping it waits until the device has left the table's memory.
+    pub link: Link,
+    pub tasks: Tasks,
+    pub capabilities: Capabilities,
+    /// Orders devices, in the same way in each run.
+    pub serial: u64,
+    pub spill: Option<Arc<SpillFile>>,
+    pub(super) pack: Pack,
+    pub(super) prefetches: AtomicU64,
+    pub(super) disk_writers: async_lock::Semaphore,
+    pub(super) host_limit: Mutex<HostLimit>,
+    /// The buffers that sleep has sent away.
+    pub(super) sleepers: Mutex<Vec<Key>>,
+    /// Effects lock the table in their turn, so the code for them lies above this.
+    carry_out: fn(&Arc<Self>, Effects) -> Saves,
+    state: Mutex<State>,
+    /// With the limits that the table knows. It calls the driver, so it has a lock of its own.
+    pool: HotLock<(DevicePool, Limits)>,
+}
+
+pub(super) struct State {
+    table: Table,
+    /// What wakes the waiters of each topic that has any.
+    signals: HashMap<Topic, Arc<Signal>>,
+    /// What gives each request its turn, on the device and on the host. The first has it.
+    pub queues: [VecDeque<Arc<Signal>>; 2],
+    /// How many departures are in the host's queue.
+    pub queued_departures: u64,
+}
+
+impl Mover {
+    pub(super) fn new(
+        link: Link,
+        pool: DevicePool,
+        tasks: Tasks,
+        capabilities: Capabilities,
+        options: &MoverOptions,
+        carry_out: fn(&Arc<Self>, Effects) -> Saves,
+    ) -> Result<Self> {
+        static OPENED: AtomicU64 = AtomicU64::new(0);
+        let spill = options.spill_dir.as_deref().map(SpillFile::create).transpose()?;
+        let pack = options.pack.on(&capabilities);
+        let settings = Settings { pack, prefetch: !options.no_prefetch, spills: spill.is_some() };
+        link.host.set_budget(options.host_budget.unwrap_or(u64::MAX));
+        let host_limit =
+            options.host_budget.map_or(HostLimit::Following(None), |_| HostLimit::Given);
+        let limits = pool.limits();
+        Ok(Self {
+            link,
+            tasks,
+            capabilities,
+            serial: OPENED.fetch_add(1, Ordering::Relaxed),
+            spill,
+            pack,
+            prefetches: AtomicU64::new(0),
+            disk_writers: async_lock::Semaphore::new(DISK_WRITERS),
+            host_limit: Mutex::new(host_limit),
+            sleepers: Mutex::default(),
+            carry_out,
+            state: Mutex::new(State {
+                table: Table::new(settings, limits),
+                signals: HashMap::new(),
+                queues: Default::default(),
+                queued_departures: 0,
+            }),
+            pool: HotLock::new((pool, limits)),
+        })
+    }
+
+    pub(super) fn lock(self: &Arc<Self>) -> Locked<'_> {
+        note_table_lock(true);
+        let mut state = self.state.lock();
+        state.table.is_traced = self.link.streams.recorder.is_on();
+        Locked { state: Some(state), mover: self }
+    }
+
+    /// Works on the pool, and tells the table of its limits.
+    pub(super) fn with_pool<T>(self: &Arc<Self>, work: impl FnOnce(&mut DevicePool) -> T) -> T {
+        let mut guard = self.pool.lock();
+        let (pool, known) = &mut *guard;
+        let made = work(pool);
+        let limits = pool.limits();
+        if std::mem::replace(known, limits) != limits {
+            let mut table = self.lock();
+            table.set_limits(limits);
+            // Before the table, whose effects may need it.
+            drop(guard);
+        }
+        made
+    }
+
+    /// The pool, for work that changes no limit or that the next change may report.
+    pub(super) fn pool(&self) -> impl DerefMut<Target = DevicePool> + '_ {
+        MutexGuard::map(self.pool.lock(), |(pool, _)| pool)
+    }
+
+    /// Runs the work of a destructor, as a task if the user's code may have been called under a lock.
+    pub fn outside_user_code(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Arc<Self>) + MaybeSend + 'static,
+    ) {
+        if !is_in_user_code() {
+            return work(self);
+        }
+        let mover = self.clone();
+        self.tasks.spawn(async move {
+            work(&mover);
+            Ok(())
+        });
+    }
+
+    /// Makes an attempt under the lock, and again after each wait that it asks for.
+    pub(super) async fn persist<T>(
+        self: &Arc<Self>,
+        mut attempt: impl FnMut(&mut Table) -> Result<T, Wait>,
+    ) -> T {
+        loop {
+            let waiting = {
+                let mut table = self.lock();
+                match attempt(&mut table) {
+                    Ok(made) => return made,
+                    Err(wait) => table.subscribe(wait),
+                }
+            };
+            waiting.end(self).await;
+        }
+    }
+
+    /// Waits for the memory that other threads have let go of under a lock, and are yet to free.
+    pub(super) async fn frees_settled(&self) {
+        while self.link.streams.is_freeing() {
+            yield_now().await;
+        }
+    }
+
+    pub(super) fn spilled(&self) -> u64 {
+        self.spill.as_ref().map_or(0, |file| file.live.load(Ordering::Relaxed))
+    }
+
+    fn trace_levels(&self) {
+        let pool = self.pool();
+        let levels = Levels {
+            device_live: pool.live + pool.charged,
+            device_cached: pool.reserved() - pool.live,
+            host: self.link.host.live(),
+            disk: self.spilled(),
+        };
+        self.link.streams.recorder.add(Instant::now(), Record::Memory(levels));
+    }
+}
+
+/// A wait that was begun under the lock, so that it misses no change.
+#[must_use]
+pub(super) enum Waiting {
+    Signal(Arc<Signal>),
+    Fence(Fence),
+}
+
+impl Waiting {
+    pub async fn end(self, mover: &Mover) {
+        match self {
+            Self::Signal(signal) => drop(outcome_of(&signal).await),
+            Self::Fence(fence) => mover.link.streams.wait(fence).await,
+        }
+    }
+}
+
+/// The table. Its effects are carried out when this is dropped.
+pub(super) struct Locked<'a> {
+    state: Option<MutexGuard<'a, State>>,
+    mover: &'a Arc<Mover>,
+}
+
+impl Locked<'_> {
+    pub fn state(&mut self) -> &mut State {
+        self.state.as_mut().expect("it is locked until it is gone")
+    }
+
+    pub fn subscribe(&mut self, wait: Wait) -> Waiting {
+        match wait {
+            Wait::Fence(fence) => Waiting::Fence(fence),
+            Wait::Change(topic) => {
+                self.watch(topic);
+                Waiting::Signal(self.state().signals.entry(topic).or_default().clone())
+            }
+        }
+    }
+
+    /// Unlocks, and returns the saves that were begun under the lock.
+    pub fn unlock(mut self) -> Saves {
+        self.finish()
+    }
+
+    fn finish(&mut self) -> Saves {
+        let Some(mut state) = self.state.take() else { return Saves::new() };
+        let is_traced = state.table.is_traced;
+        let mut saves = Saves::new();
+        if state.table.effects().is_empty() {
+            drop(state);
+            note_table_lock(false);
+        } else {
+            let effects = std::mem::take(state.table.effects());
+            let woken = |effect: &Effect| match effect {
+                Effect::Wake(topic) => state.signals.remove(topic),
+                _ => None,
+            };
+            let woken: Vec<_> = effects.iter().filter_map(woken).collect();
+            let freeing = self.mover.link.streams.begin_freeing();
+            drop(state);
+            note_table_lock(false);
+            saves = (self.mover.carry_out)(self.mover, effects);
+            drop(freeing);
+            woken.into_iter().for_each(|signal| signal.finish(Ok(())));
+        }
+        if is_traced {
+            self.mover.trace_levels();
+        }
+        saves
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = Table;
+
+    fn deref(&self) -> &Table {
+        &self.state.as_ref().expect("it is locked until it is gone").table
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Table {
+        &mut self.state().table
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        self.finish();
+    }
+}

@@ -1,0 +1,96 @@
+//! The policy alone, on generated traces, against simulated LRU, LFU and Belady.
+
+mod caches;
+mod traces;
+
+use caches::{Baseline, Moved, simulate, with_policy};
+use traces::Adam;
+
+use super::{Policy, Standing};
+
+const SEEDS: std::ops::Range<u64> = 0..3;
+
+#[test]
+fn any_order_of_use_moves_little_more_than_the_better_of_lru_and_lfu() {
+    let mut failures = Vec::new();
+    for seed in SEEDS {
+        for (name, trace) in traces::all(seed) {
+            let [lru, lfu, belady] =
+                [Baseline::Lru, Baseline::Lfu, Baseline::Belady].map(|it| simulate(&trace, it));
+            let ours = with_policy(&trace, true);
+            let ratio = ours.total() as f64 / lru.total().min(lfu.total()) as f64;
+            let of_belady = |moved: &Moved| moved.total() as f64 / belady.total() as f64;
+            println!(
+                "{name:28} {ratio:.2} x the better; of Belady: ours {:.2}, LRU {:.2}, LFU {:.2}; \
+                 {} prefetches, {} wasted, {} misses",
+                of_belady(&ours),
+                of_belady(&lru),
+                of_belady(&lfu),
+                ours.prefetches,
+                ours.wasted,
+                ours.misses,
+            );
+            if ratio > 1.15 {
+                failures.push((name, seed, ratio));
+            }
+        }
+    }
+    assert_eq!(failures, []);
+}
+
+#[test]
+fn a_loop_moves_its_excess_and_the_buffer_and_all_of_it_ahead_of_its_use() {
+    for count in [65, 80, 128, 256, 1000] {
+        let [short, long] =
+            [3, 13].map(|passes| with_policy(&traces::looping(count, passes), true));
+        let excess = (count as u64 - 64) * traces::SIZE;
+        let each = (long.up - short.up) / 10;
+        assert!(each <= excess * 102 / 100 + 2 * traces::SIZE, "{count}: {each} for {excess}");
+        assert_eq!((long.down, long.misses, long.wasted), (short.down, short.misses, 0), "{count}");
+    }
+}
+
+#[test]
+fn what_is_predictable_is_prefetched_under_any_order() {
+    let moved = with_policy(&traces::models(&mut fastrand::Rng::with_seed(1), &[48, 48]), true);
+    assert!(
+        moved.prefetches > 2 * moved.misses && moved.wasted < moved.prefetches / 16,
+        "{moved:?}"
+    );
+}
+
+#[test]
+fn nothing_is_prefetched_if_that_is_off() {
+    assert_eq!(with_policy(&traces::looping(100, 5), false).prefetches, 0);
+}
+
+#[test]
+fn adam_moves_little_more_than_the_least_possible() {
+    let mut failures = Vec::new();
+    for layers in [24, 96] {
+        for (accumulation, activations) in [(1..=1, 0), (1..=1, 4), (4..=4, 0), (1..=4, 4)] {
+            for (fresh_gradients, fused) in [(false, true), (false, false), (true, true)] {
+                let accumulation = accumulation.clone();
+                let adam = Adam { layers, accumulation, activations, fresh_gradients, fused };
+                let (trace, least) = adam.trace(40);
+                let ratio = with_policy(&trace, true).total() as f64 / least as f64;
+                println!("{adam:?}: {ratio:.2}");
+                if ratio > 1.2 {
+                    failures.push((adam, ratio));
+                }
+            }
+        }
+    }
+    assert!(failures.is_empty(), "{failures:?}");
+}
+
+#[test]
+fn the_first_victim_among_many_tensors_ranks_only_a_few_of_them() {
+    let mut policy = Policy::new(true);
+    for id in 0..100_000 {
+        policy.add(id, 1);
+        policy.set_standing(id, Standing::Clean);
+    }
+    assert_eq!(policy.victim(1, None, false).unwrap().0, 0);
+    assert!(policy.ranked() <= 2048);
+}

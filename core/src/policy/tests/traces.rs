@@ -1,0 +1,279 @@
+//! Orders of use.
+
+use std::ops::RangeInclusive;
+
+use fastrand::Rng;
+
+use crate::policy::{Id, Touch};
+
+pub const SIZE: u64 = 1024;
+const USES: usize = 12_000;
+
+pub enum Step {
+    Add(Id),
+    Use(Vec<(Id, Touch)>),
+    Remove(Id),
+}
+
+pub struct Trace {
+    pub room: u64,
+    pub sizes: Vec<u64>,
+    pub steps: Vec<Step>,
+}
+
+impl Trace {
+    /// Reads of equal tensors, with room for 64.
+    fn of(reads: impl IntoIterator<Item = Id>) -> Self {
+        let reads: Vec<_> = reads.into_iter().collect();
+        let mut trace = Self { room: 64 * SIZE, sizes: Vec::new(), steps: Vec::new() };
+        (0..=*reads.iter().max().unwrap()).for_each(|_| _ = trace.add(SIZE));
+        trace.steps.extend(reads.into_iter().map(|id| Step::Use(vec![(id, Touch::Read)])));
+        trace
+    }
+
+    fn add(&mut self, size: u64) -> Id {
+        self.steps.push(Step::Add(self.sizes.len()));
+        self.sizes.push(size);
+        self.sizes.len() - 1
+    }
+
+    fn run(&mut self, touches: impl IntoIterator<Item = (Id, Touch)>) {
+        self.steps.push(Step::Use(touches.into_iter().collect()));
+    }
+
+    fn in_room(self, tensors: u64) -> Self {
+        Self { room: tensors * SIZE, ..self }
+    }
+
+    /// Sizes from a sixteenth to four times the usual.
+    fn of_mixed_sizes(mut self, random: &mut Rng) -> Self {
+        self.sizes.iter_mut().for_each(|size| *size = (SIZE / 16) << random.u8(..7));
+        self
+    }
+
+    /// Every third tensor is updated.
+    fn with_writes(mut self) -> Self {
+        for step in &mut self.steps {
+            if let Step::Use(touches) = step
+                && touches[0].0 % 3 == 0
+            {
+                touches[0].1 = Touch::Update;
+            }
+        }
+        self
+    }
+
+    /// Each use also reads the output of the one before.
+    fn with_activations(mut self) -> Self {
+        let steps = std::mem::take(&mut self.steps);
+        let mut input = None;
+        for step in steps {
+            let Step::Use(mut touches) = step else {
+                self.steps.push(step);
+                continue;
+            };
+            let output = self.add(SIZE / 2);
+            touches.extend(input.map(|input| (input, Touch::Read)));
+            touches.push((output, Touch::Create));
+            self.run(touches);
+            self.steps.extend(input.replace(output).map(Step::Remove));
+        }
+        self
+    }
+}
+
+fn zipf(random: &mut Rng, count: usize, exponent: f64) -> Id {
+    let weight = |rank: usize| ((rank + 1) as f64).powf(-exponent);
+    let mut lot = random.f64() * (0..count).map(weight).sum::<f64>();
+    let is_drawn = |&rank: &usize| {
+        lot -= weight(rank);
+        lot <= 0.0
+    };
+    (0..count).find(is_drawn).unwrap_or(0)
+}
+
+/// Pieces that `next` makes from their number, until the trace is long enough.
+fn pieces<I: IntoIterator<Item = Id>>(next: impl FnMut(usize) -> I) -> Trace {
+    Trace::of((0..).flat_map(next).take(USES))
+}
+
+/// Each layer uses its shared tensors, and then `drawn` of its 32 experts.
+fn experts(random: &mut Rng, layers: usize, shared: usize, drawn: usize, exponent: f64) -> Trace {
+    pieces(|number| {
+        let first = number % layers * (shared + 32);
+        let mut uses: Vec<_> = (first..first + shared).collect();
+        while uses.len() < shared + drawn {
+            let expert = first + shared + zipf(random, 32, exponent);
+            uses.extend(Some(expert).filter(|expert| !uses.contains(expert)));
+        }
+        uses
+    })
+}
+
+/// Each request runs one of the models, picked at random.
+pub fn models(random: &mut Rng, sizes: &[usize]) -> Trace {
+    pieces(|_| {
+        let model = random.usize(..sizes.len());
+        let first = sizes[..model].iter().sum();
+        first..first + sizes[model]
+    })
+}
+
+pub fn looping(count: usize, passes: usize) -> Trace {
+    Trace::of((0..count).cycle().take(count * passes))
+}
+
+pub fn all(seed: u64) -> Vec<(&'static str, Trace)> {
+    let r = &mut Rng::with_seed(seed);
+    let sizes = &mut Rng::with_seed(!seed);
+    let skewed = |r: &mut Rng| pieces(|_| [zipf(r, 300, 1.0)]);
+    let (mut place, mut stack) = (100usize, Vec::from_iter(0..300));
+    let fixed: Vec<_> = (0..1500).map(|time| time / 100 * 20 + r.usize(..40)).collect();
+    vec![
+        ("experts", experts(r, 8, 4, 2, 1.0)),
+        ("experts alone", experts(r, 8, 0, 2, 1.6)),
+        ("one expert", experts(r, 4, 4, 1, 0.0)),
+        ("one expert, little room", experts(r, 4, 4, 1, 0.0).in_room(24)),
+        ("experts, large dense part", experts(r, 8, 12, 2, 1.0)),
+        ("experts of mixed sizes", experts(r, 8, 4, 2, 1.0).of_mixed_sizes(sizes)),
+        ("experts with activations", experts(r, 8, 4, 2, 1.0).with_activations()),
+        ("two models", models(r, &[48, 48])),
+        ("five models", models(r, &[10, 20, 30, 40, 50])),
+        ("many small models", models(r, &[6; 14])),
+        ("few models, little room", models(r, &[5; 3]).in_room(12)),
+        ("models with activations", models(r, &[48, 48]).with_activations()),
+        ("models in turn", pieces(|n| n / 10 % 2 * 48..n / 10 % 2 * 48 + 48)),
+        ("pipeline", pieces(|n| [0..30, 30..80, 80..100][[0, 1, 1, 1, 1, 1, 2][n % 7]].clone())),
+        (
+            "adapters",
+            pieces(|_| {
+                (0..40).chain(Some(40 + 8 * zipf(r, 20, 1.0)).into_iter().flat_map(|at| at..at + 8))
+            }),
+        ),
+        ("early exit", pieces(|_| 0..r.usize(20..100))),
+        ("skipped layers", pieces(|n| Some(n % 90).filter(|_| r.u8(..4) > 0))),
+        ("uniform", pieces(|_| [r.usize(..100)])),
+        ("uniform, little room", pieces(|_| [r.usize(..6)]).in_room(4)),
+        ("zipf", skewed(r)),
+        ("zipf of mixed sizes", skewed(r).of_mixed_sizes(sizes)),
+        ("zipf with writes", skewed(r).with_writes()),
+        ("shifting zipf", pieces(|n| [n / 2000 * 100 + zipf(r, 200, 1.1)])),
+        ("shifting set", pieces(|n| [n / 1000 * 50 + r.usize(..50)])),
+        ("sliding window", pieces(|n| [n / 30 + r.usize(..56)])),
+        ("hot set and scan", pieces(|n| [if r.bool() { r.usize(..48) } else { 48 + n % 2000 }])),
+        (
+            "loop and noise",
+            pieces(|n| (0..60).chain((0..6).map(move |k| 60 + (n * 6 + k) * 37 % 401))),
+        ),
+        ("two loops at once", pieces(|n| if r.bool() { [n % 40] } else { [40 + n % 70] })),
+        ("there and back", pieces(|_| (0..80).chain((0..80).rev()))),
+        ("there and back, just over", pieces(|_| (0..66).chain((0..66).rev()))),
+        ("there and back, a little over", pieces(|_| (0..74).chain((0..74).rev()))),
+        ("growing loop", pieces(|n| 0..20 + n)),
+        (
+            "shuffled epochs",
+            pieces(|_| {
+                stack[..90].rotate_left(1);
+                let mut epoch = stack[..90].to_vec();
+                r.shuffle(&mut epoch);
+                epoch
+            }),
+        ),
+        (
+            "random walk",
+            pieces(|_| {
+                place = (place + 400 + r.usize(..9) - 4) % 400;
+                [place]
+            }),
+        ),
+        (
+            "recency",
+            pieces(|_| {
+                let depth = zipf(r, 300, 0.9);
+                stack[..=depth].rotate_right(1);
+                [stack[0]]
+            }),
+        ),
+        (
+            "blocked matmul",
+            pieces(|n| [n / 144 % 12 * 12 + n % 12, 144 + n % 12 * 12 + n / 12 % 12]),
+        ),
+        ("a loop with locality", pieces(|_| fixed.clone())),
+        (
+            "loop, then zipf, and again",
+            pieces(|n| [if n / 2000 % 2 == 0 { n % 100 } else { zipf(r, 300, 1.2) }]),
+        ),
+    ]
+}
+
+/// Training with three times the room in weights, gradients and moments.
+#[derive(Debug)]
+pub struct Adam {
+    pub layers: usize,
+    /// The batches of one step.
+    pub accumulation: RangeInclusive<u64>,
+    /// A batch's activations take up to this many sixteenths of the weights.
+    pub activations: u64,
+    /// Whether each step makes new gradients, and drops them.
+    pub fresh_gradients: bool,
+    /// Whether one kernel updates a weight and its moments.
+    pub fused: bool,
+}
+
+impl Adam {
+    /// The trace, and a lower bound of the bytes that it moves.
+    ///
+    /// The moments leave and come back in each step. In each batch, so does what the weights and the
+    /// gradients exceed the room by, and a gradient that is kept comes back once more for the next
+    /// step. The activations push as much out again, which has to come back.
+    pub fn trace(&self, steps: usize) -> (Trace, u64) {
+        use Touch::{Create, Read, Update};
+        let random = &mut Rng::with_seed(1);
+        let all = self.layers as u64 * SIZE;
+        let mut trace = Trace { room: 4 * all / 3, sizes: Vec::new(), steps: Vec::new() };
+        let mut set = || (0..self.layers).map(|_| trace.add(SIZE)).collect::<Vec<_>>();
+        let [weights, mut gradients, first, second] = [set(), set(), set(), set()];
+        let mut least = 0;
+        for _ in 0..steps {
+            for batch in 0..random.u64(self.accumulation.clone()) {
+                let size = SIZE * random.u64(1..=self.activations.max(1)) / 16;
+                let mut saved = Vec::new();
+                for &weight in &weights {
+                    let input = saved.last().map(|&input| (input, Read));
+                    saved.extend((self.activations > 0).then(|| trace.add(size)));
+                    let output = saved.last().map(|&output| (output, Create));
+                    trace.run([(weight, Read)].into_iter().chain(input).chain(output));
+                }
+                for (&weight, gradient) in weights.iter().zip(&mut gradients).rev() {
+                    let is_new = self.fresh_gradients && batch == 0;
+                    if is_new {
+                        *gradient = trace.add(SIZE);
+                    }
+                    let written = (*gradient, if is_new { Create } else { Update });
+                    let input = saved.pop();
+                    trace.run(
+                        [(weight, Read), written].into_iter().chain(input.map(|it| (it, Read))),
+                    );
+                    trace.steps.extend(input.map(Step::Remove));
+                }
+                let excess = 2 * all - trace.room;
+                least +=
+                    2 * excess + if self.activations > 0 { self.layers as u64 * size } else { 0 };
+                least += if batch == 0 && !self.fresh_gradients { excess } else { 0 };
+            }
+            least += 4 * all;
+            for layer in 0..self.layers {
+                let [w, g, m, v] = [&weights, &gradients, &first, &second].map(|set| set[layer]);
+                if self.fused {
+                    trace.run([(w, Update), (g, Read), (m, Update), (v, Update)]);
+                } else {
+                    trace.run([(g, Read), (m, Update)]);
+                    trace.run([(g, Read), (v, Update)]);
+                    trace.run([(w, Update), (m, Read), (v, Read)]);
+                }
+                trace.steps.extend(self.fresh_gradients.then_some(Step::Remove(g)));
+            }
+        }
+        (trace, least)
+    }
+}
