@@ -61,6 +61,10 @@ pub enum Command {
         /// How often to go through the tensors
         #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
         passes: u32,
+
+        /// Leave the tensors in the file until they are used, and never spill them
+        #[arg(long)]
+        attach: bool,
     },
     /// List a file's tensors, each with its checksum, computed on the device
     Inspect {

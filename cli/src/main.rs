@@ -51,8 +51,10 @@ fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
     }
     match &arguments.command {
         Command::Bench(settings) => finish(bench::run(arguments, settings)?, arguments),
-        Command::Stream { file, selection, passes } => {
-            finish(commands::stream(arguments, file.as_deref(), selection, *passes)?, arguments)
+        Command::Stream { file, selection, passes, attach } => {
+            let streamed =
+                commands::stream(arguments, file.as_deref(), selection, *passes, *attach);
+            finish(streamed?, arguments)
         }
         Command::Inspect { file, selection } => {
             finish(commands::inspect(arguments, file, selection)?, arguments)

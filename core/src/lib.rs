@@ -87,7 +87,7 @@ pub mod __private {
     pub use crate::crc::CrcPlan;
     pub use crate::error::panic_error;
     pub use crate::file::read_exact_at;
-    pub use crate::tensor::for_files::{completion_on, reserve, rows_of};
+    pub use crate::tensor::for_files::{completion_on, releasing, reserve, rows_of};
 
     pub mod pack {
         pub use crate::pack::{Job, Scheme, Step, TILE, UNIT};

@@ -9,7 +9,7 @@ use super::blob::Blob;
 use super::progress::Meter;
 use super::remote::Remote;
 use super::{Entry, Format, Listing, Progress, RangeReader, Skipped};
-use super::{invalid, loading, malformed, opening, unsupported};
+use super::{attaching, invalid, loading, malformed, opening, unsupported};
 use crate::{Completion, Device, MaybeSend, MaybeSync, Result, Tensor};
 
 /// An open tensor file, or set of files, in any [`Format`]. Cloning it is free.
@@ -139,7 +139,8 @@ impl Checkpoint {
         Self::new(self.0.name.clone(), Ok(listing))
     }
 
-    /// Loads every tensor. They may exceed the budget: what finds no room waits on the host.
+    /// Loads every tensor. They may exceed the budget: what finds no room goes to the host, or the
+    /// spill file.
     pub fn load(&self, device: &Device) -> Completion<'static, BTreeMap<String, Tensor>> {
         self.load_with_progress(device, |_| {})
     }
@@ -156,8 +157,27 @@ impl Checkpoint {
             let (entries, mut meter) =
                 (checkpoint.entries(), Meter::new(checkpoint.byte_len(), callback));
             let tensors = loading::load(&device, entries, &mut meter).await?;
-            Ok(entries.iter().map(|entry| entry.name.clone()).zip(tensors).collect())
+            Ok(checkpoint.by_name(tensors))
         })
+    }
+
+    /// Makes a tensor of every entry, as [`Device::attach`] does, and reads none of them.
+    ///
+    /// Each is read from the file on its first use, and again if the host has no room to cache it.
+    /// None is ever spilled. A use that reads a file that has changed fails. Saving over the file
+    /// works, since the tensors keep the old one open.
+    ///
+    /// A file that is [fetched in ranges](Self::from_range_reader) is loaded instead.
+    pub fn attach(&self, device: &Device) -> Completion<'static, BTreeMap<String, Tensor>> {
+        let checkpoint = self.clone();
+        let owned = device.clone();
+        completion_on(device, async move {
+            Ok(checkpoint.by_name(attaching::attach(&owned, checkpoint.entries()).await?))
+        })
+    }
+
+    fn by_name(&self, tensors: Vec<Tensor>) -> BTreeMap<String, Tensor> {
+        self.entries().iter().map(|entry| entry.name.clone()).zip(tensors).collect()
     }
 }
 

@@ -23,6 +23,11 @@ pub(super) enum Content {
 pub(super) trait Buffered: MaybeSend + MaybeSync {
     /// A cursor that is asked for nothing past `end`.
     fn cursor(self: Arc<Self>, end: u64) -> Box<dyn Cursor>;
+
+    /// Whether a cursor waits for anything but the processor and the disk.
+    fn is_remote(&self) -> bool {
+        false
+    }
 }
 
 pub(super) trait Cursor: MaybeSend {
@@ -41,6 +46,10 @@ impl Content {
             Self::Direct(source) => Box::new(source.clone()),
             Self::Buffered(content) => content.clone().cursor(end),
         }
+    }
+
+    pub fn is_remote(&self) -> bool {
+        matches!(self, Self::Buffered(content) if content.is_remote())
     }
 
     pub fn pieces(&self, range: Range<u64>) -> Pieces {

@@ -4,8 +4,8 @@
 
 use std::fs::{File, Metadata};
 use std::io;
-use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use tensorferry_core::__private::read_exact_at;
 
@@ -16,21 +16,11 @@ use crate::{ReadAt, Result};
 /// Kernels stamp files by a coarse clock, so a write within one tick of the last leaves no trace.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Stamp {
-    len: u64,
-    modified: Option<SystemTime>,
-}
-
-impl From<Metadata> for Stamp {
-    fn from(metadata: Metadata) -> Self {
-        Self { len: metadata.len(), modified: metadata.modified().ok() }
-    }
-}
-
 pub(super) struct StableFile {
     file: File,
-    stamp: Stamp,
+    #[cfg_attr(not(unix), allow(dead_code, reason = "only Unix tells a change of status"))]
+    path: PathBuf,
+    opened: Metadata,
 }
 
 impl StableFile {
@@ -38,29 +28,50 @@ impl StableFile {
         // Checked first, because opening a pipe would block.
         check_is_file(&path.metadata()?)?;
         let file = File::open(path)?;
-        let stamp = Stamp::from(file.metadata()?);
-        if let Some(age) =
-            stamp.modified.filter(|_| HAS_THREADS).and_then(|time| time.elapsed().ok())
-        {
+        let opened = file.metadata()?;
+        let modified = opened.modified().ok().filter(|_| HAS_THREADS);
+        if let Some(age) = modified.and_then(|time| time.elapsed().ok()) {
             std::thread::sleep(CLOCK_TICK.saturating_sub(age));
         }
-        Ok(Self { file, stamp })
+        Ok(Self { file, path: std::path::absolute(path)?, opened })
+    }
+
+    fn has_changed(&self, now: &Metadata) -> bool {
+        now.len() != self.opened.len()
+            || now.modified().ok() != self.opened.modified().ok()
+            || self.has_hidden_write(now)
+    }
+
+    /// A writer can put the modification time back, as `cp -p` does, but not the status time. That also
+    /// moves when the file is renamed, replaced, linked or given other rights, which changes no byte.
+    #[cfg(unix)]
+    fn has_hidden_write(&self, now: &Metadata) -> bool {
+        use std::os::unix::fs::MetadataExt;
+        let time = |it: &Metadata| (it.ctime(), it.ctime_nsec());
+        let status = |it: &Metadata| (it.ino(), it.nlink(), it.mode(), it.uid(), it.gid());
+        time(now) != time(&self.opened)
+            && self.path.metadata().is_ok_and(|named| status(&named) == status(&self.opened))
+    }
+
+    #[cfg(not(unix))]
+    fn has_hidden_write(&self, _now: &Metadata) -> bool {
+        false
     }
 
     pub fn len(&self) -> u64 {
-        self.stamp.len
+        self.opened.len()
     }
 }
 
 impl ReadAt for StableFile {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let read = read_exact_at(&self.file, offset, buffer);
-        // A write changes the stamp before the bytes, so checking afterwards misses none.
-        let outcome = match self.file.metadata().map(Stamp::from) {
-            Ok(stamp) if stamp != self.stamp => {
+        // A write changes the times before the bytes, so checking afterwards misses none.
+        let outcome = match self.file.metadata() {
+            Ok(now) if self.has_changed(&now) => {
                 Err(io::Error::other("the file changed after it was opened"))
             }
-            stamp => stamp.and(read),
+            now => now.and(read),
         };
         outcome.map_err(io_failed)
     }

@@ -10,6 +10,7 @@
 
 #[cfg(not(target_family = "wasm"))]
 mod atomic;
+mod attaching;
 mod blob;
 mod checkpoint;
 mod content;

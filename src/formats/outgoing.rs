@@ -67,9 +67,10 @@ impl<'a> Pump<'a> {
         Self { buffer: Vec::new(), meter }
     }
 
-    pub async fn copy(&mut self, from: &Outgoing, to: &mut dyn Sink) -> Result<()> {
+    /// It takes the tensor, so that a long save holds no old value that it has written.
+    pub async fn copy(&mut self, from: Outgoing, to: &mut dyn Sink) -> Result<()> {
         let Self { buffer, meter } = self;
-        match from {
+        match &from {
             Outgoing::Tensor(_, tensor) => {
                 for offset in (0..tensor.byte_len()).step_by(PIECE as usize) {
                     let piece = room(buffer, (tensor.byte_len() - offset).min(PIECE))?;

@@ -68,6 +68,10 @@ impl<R: RangeReader> Buffered for Remote<R> {
     fn cursor(self: Arc<Self>, _end: u64) -> Box<dyn Cursor> {
         Box::new(self)
     }
+
+    fn is_remote(&self) -> bool {
+        true
+    }
 }
 
 impl<R: RangeReader> Cursor for Arc<Remote<R>> {

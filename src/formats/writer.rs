@@ -2,15 +2,21 @@ use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::io::{BufWriter, Write};
 
+use tensorferry_core::__private::releasing;
+
 use super::outgoing::{Outgoing, Pump, Sink};
 use super::progress::{Callback, Meter};
 use super::{Entry, Format, Progress, invalid, io_failed, unsupported};
-use crate::{Completion, MaybeSend, Result, Tensor};
+use crate::{Completion, Device, MaybeSend, Result, Tensor};
 
 /// Writes tensors of any device, and entries of other files, in any [`Format`].
 ///
 /// They pass through one buffer of 16 MiB. What the format cannot hold is refused before the first
 /// byte is written.
+///
+/// The writer lets go of each tensor once it is written. While it runs under
+/// [`wait`](Completion::wait) or [`on_done`](Completion::on_done), other work that finds the host's
+/// budget taken waits for that.
 ///
 /// ```no_run
 /// # use tensorferry::{Checkpoint, CheckpointWriter, Tensor};
@@ -85,16 +91,18 @@ impl CheckpointWriter {
     #[cfg(not(target_family = "wasm"))]
     pub fn save(self, path: impl AsRef<std::path::Path>) -> Completion<'static, ()> {
         let path = path.as_ref().to_owned();
-        Completion::new(async move {
+        let devices = self.devices();
+        let saving = Completion::new(async move {
             let format = Format::from_extension(&path)?;
             let saving = async {
                 let mut atomic = super::atomic::AtomicFile::create(&path).map_err(io_failed)?;
-                self.write_to(&mut atomic.file, format).await?;
+                self.write_checked(&mut atomic.file, format).await?;
                 atomic.commit().map_err(io_failed)
             };
             let saved = saving.await;
             saved.map_err(|error| error.context(format_args!("could not write {}", path.display())))
-        })
+        });
+        releasing(&devices, saving)
     }
 
     /// Writes the bytes of a file to `sink`, such as a `&mut Vec<u8>`. After an error, discard them.
@@ -103,12 +111,27 @@ impl CheckpointWriter {
         sink: impl Write + MaybeSend + 'a,
         format: Format,
     ) -> Completion<'a, ()> {
-        Completion::new(async move {
-            self.check(format)?;
-            let mut sink = BufWriter::with_capacity(1 << 16, sink);
-            self.write(&mut sink, format).await?;
-            sink.flush().map_err(io_failed)
-        })
+        releasing(&self.devices(), Completion::new(self.write_checked(sink, format)))
+    }
+
+    fn devices(&self) -> Vec<Device> {
+        let mut devices = Vec::new();
+        for outgoing in &self.tensors {
+            match outgoing {
+                Outgoing::Tensor(_, tensor) if !devices.contains(tensor.device()) => {
+                    devices.push(tensor.device().clone());
+                }
+                _ => {}
+            }
+        }
+        devices
+    }
+
+    async fn write_checked(self, sink: impl Write + MaybeSend, format: Format) -> Result<()> {
+        self.check(format)?;
+        let mut sink = BufWriter::with_capacity(1 << 16, sink);
+        self.write(&mut sink, format).await?;
+        sink.flush().map_err(io_failed)
     }
 
     fn check(&self, format: Format) -> Result<()> {
@@ -130,7 +153,9 @@ impl CheckpointWriter {
     }
 
     async fn write(self, sink: &mut dyn Sink, format: Format) -> Result<()> {
-        let (tensors, total) = (&self.tensors[..], self.tensors.iter().map(Outgoing::size).sum());
+        let total = self.tensors.iter().map(Outgoing::size).sum();
+        #[allow(unused_mut, reason = "only the formats with one tensor take it out")]
+        let mut tensors = self.tensors;
         let callback = self.callback.unwrap_or_else(|| Box::new(|_| {}));
         let pump = &mut Pump::new(Meter::new(total, callback));
         match format {
@@ -139,11 +164,11 @@ impl CheckpointWriter {
                 super::safetensors::write(tensors, &self.metadata, pump, sink).await
             }
             #[cfg(feature = "npy")]
-            Format::Npy => super::numpy::write(&tensors[0], pump, sink).await,
+            Format::Npy => super::numpy::write(tensors.remove(0), pump, sink).await,
             #[cfg(feature = "npz")]
             Format::Npz => super::numpy::write_archive(tensors, self.compress, pump, sink).await,
             #[cfg(feature = "tensorproto")]
-            Format::TensorProto => super::tensor_proto::write(&tensors[0], pump, sink).await,
+            Format::TensorProto => super::tensor_proto::write(tensors.remove(0), pump, sink).await,
             #[allow(unreachable_patterns, reason = "with every feature, nothing is left")]
             _ => Err(format.not_enabled()),
         }

@@ -1,6 +1,5 @@
 //! What runs next, as the seed has it.
 
-use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
@@ -21,14 +20,11 @@ use crate::jobs::Job;
 const STEP: Duration = Duration::from_micros(100);
 /// A stream that nobody waits for falls no further behind than this.
 const MAX_BACKLOG: usize = 48;
-/// Background work may poll completions, which run more of it.
-const MAX_NESTING: u32 = 4;
+/// So many polls of background work run at once, as on a real device. So work that blocks them all
+/// hangs here too.
+const TASK_THREADS: u32 = 2;
 /// A transfer's brief wait is in vain about once in this many steps, so that it pauses anywhere.
 const STEPS_PER_PAUSE: u32 = 64;
-
-thread_local! {
-    static NESTING: Cell<u32> = const { Cell::new(0) };
-}
 
 /// Operations, with what they wait for and the event that follows them.
 #[derive(Default)]
@@ -85,6 +81,8 @@ pub(super) struct Schedule {
     background: Vec<Background>,
     /// How many threads are running something.
     pub running: u32,
+    /// How many of those run background work.
+    polling: u32,
     start: Instant,
     steps: u32,
     digest: DefaultHasher,
@@ -105,6 +103,7 @@ impl Schedule {
             streams_made: 0,
             background: Vec::new(),
             running: 0,
+            polling: 0,
             start: Instant::now(),
             steps: 0,
             digest: DefaultHasher::new(),
@@ -160,6 +159,7 @@ impl Schedule {
             queue.running.is_none() && queue.signalled.front().is_some_and(is_free)
         };
         let ready = || self.queues.iter().filter(|(_, queue)| is_ready(queue));
+        let with_background = with_background && self.polling < TASK_THREADS;
         let for_background = if with_background { 4 * self.background.len() as u32 } else { 0 };
         let total = for_background + ready().map(|(_, queue)| queue.pace).sum::<u32>();
         let mut lot = (total > 0).then(|| self.random.u32(..total))?;
@@ -168,9 +168,11 @@ impl Schedule {
             lot = lot.saturating_sub(queue.pace);
             is_drawn.then_some(stream)
         });
-        (self.running, self.steps) = (self.running + 1, self.steps.saturating_add(1));
+        self.running += 1;
+        self.steps = self.steps.saturating_add(1);
         stream.hash(&mut self.digest);
         let Some(stream) = stream else {
+            self.polling += 1;
             return Some(Next::Background(self.background.swap_remove(lot as usize / 4)));
         };
         let queue = self.queues.get_mut(&stream)?;
@@ -189,16 +191,13 @@ impl World {
     /// Runs one submission or one poll of background work, and says whether there was any.
     fn run_one(&self, with_background: bool) -> bool {
         let mut state = self.lock();
-        let (losses, may_nest) = (state.losses, NESTING.get() < MAX_NESTING);
-        let Some(next) = state.schedule.pick(losses, with_background && may_nest) else {
-            return false;
-        };
+        let losses = state.losses;
+        let Some(next) = state.schedule.pick(losses, with_background) else { return false };
         drop(state);
         match next {
             Next::Background(work) => {
-                NESTING.set(NESTING.get() + 1);
                 work.run();
-                NESTING.set(NESTING.get() - 1);
+                self.lock().schedule.polling -= 1;
             }
             Next::Stream(stream, submission, is_lost) => self.run(stream, submission, is_lost),
         }

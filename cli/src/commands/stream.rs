@@ -43,6 +43,7 @@ pub fn stream(
     file: Option<&Path>,
     selection: &Selection,
     passes: u32,
+    attach: bool,
 ) -> Result<Streamed, Failure> {
     let options = arguments.options()?;
     let checkpoint = selection.of(match file {
@@ -51,16 +52,24 @@ pub fn stream(
     })?;
     warn_of_skipped(&checkpoint);
     let device = open(options)?;
-    arguments.traced(&device, || verify(&device, &checkpoint, passes))
+    arguments.traced(&device, || verify(&device, &checkpoint, passes, attach))
 }
 
-fn verify(device: &Device, checkpoint: &Checkpoint, passes: u32) -> Result<Streamed, Failure> {
+fn verify(
+    device: &Device,
+    checkpoint: &Checkpoint,
+    passes: u32,
+    attach: bool,
+) -> Result<Streamed, Failure> {
     let entries = checkpoint.entries();
     // From the file by itself, so that no fault of the transfer path can cancel out.
     let expected = each("reading".into(), entries, |_, entry| entry.checksum().wait())?;
     let (tensors, load) = timed(device, || {
         let bar = progress("loading".into(), checkpoint.byte_len());
-        let loading = checkpoint.load_with_progress(device, |now| bar.set_position(now.done));
+        let loading = match attach {
+            true => checkpoint.attach(device),
+            false => checkpoint.load_with_progress(device, |now| bar.set_position(now.done)),
+        };
         let mut by_name = loading.wait()?;
         let tensors: Vec<_> =
             entries.iter().filter_map(|entry| by_name.remove(entry.name())).collect();

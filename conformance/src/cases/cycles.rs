@@ -51,6 +51,8 @@ async fn pass<'a>(
     for tensor in order.into_iter().collect::<Vec<_>>() {
         tensor.lease().await?.tensor().ready().await?;
     }
+    // Nobody else waits for the write-backs that this pass has caused, and the next would count them.
+    device.sync_all().await?;
     let after = device.stats();
     Ok((after.bytes_to_device - before.bytes_to_device, after.bytes_to_host - before.bytes_to_host))
 }
@@ -83,10 +85,8 @@ async fn a_cycle_moves_little_more_than_its_excess(subject: &Subject) -> Verdict
         }
         for number in 1..=6 {
             let (up, down) = pass(order.iter().copied(), &device).await?;
-            // Each of the two task threads may count a write-back of the second pass late.
-            let stragglers = if number == 3 { 2 * SIZE } else { 0 };
             ensure!(
-                number < 3 || (up <= allowed(budget) && down <= stragglers),
+                number < 3 || (up <= allowed(budget) && down == 0),
                 budget,
                 are_loaded,
                 is_shuffled,

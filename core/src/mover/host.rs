@@ -55,8 +55,13 @@ pub(super) async fn allocate_in_task(
     if let Some(block) = try_allocate_host(mover, size) {
         return Ok(Ok(block));
     }
-    let _queued = matches!(claimant, Claimant::Departure | Claimant::Spillable(_))
-        .then(|| QueuedDeparture::new(mover));
+    // Departures that look for room themselves must not wait for each other, so they are counted.
+    let _queued = matches!(claimant, Claimant::Departure | Claimant::Spillable(_)).then(|| {
+        let mut table = mover.lock();
+        table.state().queued_departures += 1;
+        table.announce();
+        scopeguard::guard((), |()| mover.lock().state().queued_departures -= 1)
+    });
     let turn = match claimant {
         // Whoever has the turn may be waiting for this arrival.
         Claimant::Cache(_) => Turn::try_take(mover, Tier::Host),
@@ -70,24 +75,6 @@ pub(super) async fn allocate_in_task(
             _ if can_go_on => can_go_on = search.step().await?,
             refused => return Ok(Err(refused.err().unwrap_or_else(|| host_is_full(mover, size)))),
         }
-    }
-}
-
-/// Departures that look for room themselves must not wait for each other, so they are counted.
-struct QueuedDeparture<'a>(&'a Arc<Mover>);
-
-impl<'a> QueuedDeparture<'a> {
-    fn new(mover: &'a Arc<Mover>) -> Self {
-        let mut table = mover.lock();
-        table.state().queued_departures += 1;
-        table.announce();
-        Self(mover)
-    }
-}
-
-impl Drop for QueuedDeparture<'_> {
-    fn drop(&mut self) {
-        self.0.lock().state().queued_departures -= 1;
     }
 }
 

@@ -38,6 +38,6 @@ pub(crate) use host::{allocate_host, try_allocate_host, write_to_disk};
 pub(crate) use lock::{Mover, MoverOptions};
 pub(crate) use packing::pack_if_swept;
 pub(crate) use placement::place_if_free;
-pub(crate) use promise::{Promise, Releaser, promises_settled, write_backs_settled};
+pub(crate) use promise::{Promise, promises_settled, releasing, write_backs_settled};
 pub(crate) use stats::{stats, trim};
 pub(crate) use storage::{Readable, Storage};

@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::lock::Mover;
 use super::storage::Storage;
 use crate::error::{Error, ErrorKind};
+use crate::order::{Commitment, Completion};
+use crate::portable::MaybeSend;
 use crate::residency::{Key, Table, Topic, Wait};
 
 /// Tensors that users have already, and that a computation has yet to queue the writes for. Everyone
@@ -47,21 +50,36 @@ impl Drop for Promise {
     }
 }
 
-/// An operation, such as a save, that will let go of tensors without the user. While it runs, a
+/// An operation, such as a save, that lets go of tensors as it runs. While it is sure to go on, a
 /// request that finds the host full waits.
-pub(crate) struct Releaser(Arc<Mover>);
+struct Releaser(Mutex<(Vec<Arc<Mover>>, bool)>);
 
-impl Releaser {
-    pub fn new(mover: &Arc<Mover>) -> Self {
-        mover.lock().count_releaser(true);
-        Self(mover.clone())
+impl Commitment for Releaser {
+    fn set_running(&self, is_running: bool) -> bool {
+        let (movers, was_running) = &mut *self.0.lock();
+        if *was_running != is_running {
+            movers.iter().for_each(|mover| mover.lock().count_releaser(is_running));
+        }
+        std::mem::replace(was_running, is_running)
     }
 }
 
-impl Drop for Releaser {
-    fn drop(&mut self) {
-        self.0.outside_user_code(|mover| mover.lock().count_releaser(false));
-    }
+/// Makes `operation` a releaser on these devices until it ends.
+pub(crate) fn releasing<'a, T: MaybeSend + 'a>(
+    movers: Vec<Arc<Mover>>,
+    operation: Completion<'a, T>,
+) -> Completion<'a, T> {
+    let releaser = Arc::new(Releaser(Mutex::new((movers, false))));
+    let running = scopeguard::guard(releaser.clone(), |releaser| {
+        releaser.set_running(false);
+        let movers = std::mem::take(&mut releaser.0.lock().0);
+        drop(movers);
+    });
+    Completion::new(async move {
+        let _running = running;
+        operation.await
+    })
+    .with(Some(releaser))
 }
 
 /// Waits until no computation has steps left to queue.

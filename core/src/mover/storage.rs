@@ -152,12 +152,6 @@ impl Storage {
 
     /// Has `write` change the backup, if it is off the device with one that nobody shares.
     pub fn rewrite<T>(&self, write: impl FnOnce(&Backup) -> T) -> Option<T> {
-        struct Rewriting<'a>(&'a Storage);
-        impl Drop for Rewriting<'_> {
-            fn drop(&mut self) {
-                self.0.update(|buffer, _| buffer.end_rewrite());
-            }
-        }
         let mut table = self.mover.lock();
         if !table[self.key].has_backup() {
             return None;
@@ -166,7 +160,7 @@ impl Storage {
         let backup = table
             .update(self.key, |buffer, effects| buffer.begin_rewrite(is_too_large, effects))?;
         drop(table);
-        let _rewriting = Rewriting(self);
+        scopeguard::defer!(self.update(|buffer, _| buffer.end_rewrite()));
         Some(write(&backup))
     }
 

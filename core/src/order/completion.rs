@@ -1,9 +1,12 @@
 use std::fmt;
 use std::future::Future;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use super::{Tasks, TasksOwner, event_loop};
+use super::commitment::{self, Commitment};
+use super::event_loop;
+use super::tasks::{Tasks, TasksOwner};
 use crate::backend::check_may_wait;
 use crate::error::{Error, Result};
 use crate::portable::{BoxFuture, MaybeSend};
@@ -24,6 +27,7 @@ pub struct Completion<'a, T> {
     tasks: Tasks,
     /// Whether the next poll may be put off, so that a browser's page gets its turn.
     gives_way: bool,
+    commitment: Option<Arc<dyn Commitment>>,
 }
 
 enum State<'a, T> {
@@ -46,11 +50,25 @@ impl<'a, T> Completion<'a, T> {
         tasks: &Tasks,
         future: impl Future<Output = Result<T>> + MaybeSend + 'a,
     ) -> Self {
-        Self { state: State::Running(Box::pin(future)), tasks: tasks.clone(), gives_way: true }
+        let state = State::Running(Box::pin(future));
+        Self { state, tasks: tasks.clone(), gives_way: true, commitment: None }
     }
 
     pub(crate) fn ready(tasks: &Tasks, result: T) -> Self {
-        Self { state: State::Ready(result), tasks: tasks.clone(), gives_way: false }
+        Self {
+            state: State::Ready(result),
+            tasks: tasks.clone(),
+            gives_way: false,
+            commitment: None,
+        }
+    }
+
+    pub(crate) fn with(self, commitment: Option<Arc<dyn Commitment>>) -> Self {
+        Self { commitment, ..self }
+    }
+
+    fn commit(&self) {
+        self.commitment.as_ref().map(|commitment| commitment.set_running(true));
     }
 
     /// For a future that does no work, so that its first poll tells whether it is done.
@@ -63,7 +81,8 @@ impl<'a, T> Completion<'a, T> {
     where
         T: MaybeSend + 'a,
     {
-        Completion::on(&self.tasks.clone(), async move { self.await.map(change) })
+        let commitment = self.commitment.clone();
+        Completion::on(&self.tasks.clone(), async move { self.await.map(change) }).with(commitment)
     }
 
     /// Names the operation. The label stands in front of its error, and in the log at debug level.
@@ -72,6 +91,7 @@ impl<'a, T> Completion<'a, T> {
         T: MaybeSend + 'a,
     {
         let label = label.into();
+        let commitment = self.commitment.clone();
         Self::on(&self.tasks.clone(), async move {
             log::debug!("{label}: waiting");
             let outcome = self.await.map_err(|error| error.context(&label));
@@ -81,6 +101,7 @@ impl<'a, T> Completion<'a, T> {
             }
             outcome
         })
+        .with(commitment)
     }
 
     /// Blocks this thread until the result is there. A browser cannot block, so it lacks this.
@@ -88,7 +109,10 @@ impl<'a, T> Completion<'a, T> {
     pub fn wait(self) -> Result<T> {
         match self.state {
             State::Ready(result) => Ok(result),
-            _ => pollster::block_on(self),
+            _ => {
+                self.commit();
+                super::executor::blocking(|| commitment::suspending(|| pollster::block_on(self)))
+            }
         }
     }
 }
@@ -97,8 +121,10 @@ impl<T: MaybeSend + 'static> Completion<'static, T> {
     /// Lets the operation run in the background, and calls `callback` exactly once with its result.
     ///
     /// A device's callbacks run one at a time, on a thread of their own. They may call back into
-    /// the library, and may block.
+    /// the library, and may block. Closures within the operation, such as [`map`](Self::map)'s, run
+    /// on threads that no transfer needs, and may [`wait`](Self::wait) too.
     pub fn on_done(self, callback: impl FnOnce(Result<T>) + MaybeSend + 'static) {
+        self.commit();
         self.tasks.clone().spawn_then(self, callback);
     }
 }
@@ -107,7 +133,7 @@ impl<T> Future for Completion<'_, T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
-        if let Self { state: State::Running(future), tasks, gives_way } = &mut *self {
+        if let Self { state: State::Running(future), tasks, gives_way, commitment } = &mut *self {
             // A loop over operations that never have to wait would freeze the page. No two polls
             // in a row are put off, since the caller may poll only after long work of its own.
             *gives_way = !(*gives_way && event_loop::is_overdue());
@@ -115,12 +141,13 @@ impl<T> Future for Completion<'_, T> {
                 event_loop::wake_soon(cx.waker());
                 return Poll::Pending;
             }
+            let mut poll = || commitment::polling(commitment, || future.as_mut().poll(cx));
             let result = match (check_may_wait(), tasks.scheduler()) {
                 (Err(refusal), _) => Err(refusal),
-                (Ok(()), None) => ready!(future.as_mut().poll(cx)),
+                (Ok(()), None) => ready!(poll()),
                 (Ok(()), Some(scheduler)) => {
                     scheduler.drift();
-                    let Poll::Ready(result) = future.as_mut().poll(cx) else {
+                    let Poll::Ready(result) = poll() else {
                         // A simulated device advances only while it is polled.
                         scheduler.step();
                         cx.waker().wake_by_ref();

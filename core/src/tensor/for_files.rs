@@ -5,10 +5,10 @@ use std::ops::{Range, RangeBounds};
 use super::{Tensor, TensorMut, Value};
 use crate::device::Device;
 use crate::error::Result;
-use crate::ops;
 use crate::order::Completion;
 use crate::portable::MaybeSend;
 use crate::shape::{DType, IntoShape, Layout, Shape};
+use crate::{mover, ops};
 
 /// As [`Completion::new`], with a callback that takes its turn among the device's.
 pub fn completion_on<'a, T>(
@@ -16,6 +16,15 @@ pub fn completion_on<'a, T>(
     future: impl Future<Output = Result<T>> + MaybeSend + 'a,
 ) -> Completion<'a, T> {
     device.lazily(future)
+}
+
+/// For an `operation` that lets go of tensors of `devices` as it runs. Once it is sure to run to its
+/// end, a request that finds the host full waits for it.
+pub fn releasing<'a, T: MaybeSend + 'a>(
+    devices: &[Device],
+    operation: Completion<'a, T>,
+) -> Completion<'a, T> {
+    mover::releasing(devices.iter().map(|device| device.mover().clone()).collect(), operation)
 }
 
 /// A tensor to write in pieces, placed as [`Device::load`] places one.

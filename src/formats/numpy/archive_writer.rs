@@ -15,7 +15,7 @@ use crate::formats::outgoing::{Outgoing, Pump, Sink};
 use crate::{ByteSize, Error, Result};
 
 pub async fn write_archive(
-    tensors: &[Outgoing],
+    tensors: Vec<Outgoing>,
     compress: bool,
     pump: &mut Pump<'_>,
     sink: &mut dyn Sink,
@@ -33,7 +33,7 @@ pub async fn write_archive(
 
     let mut archive = ZipArchiveWriter::new(sink);
     let method = if compress { CompressionMethod::DEFLATE } else { CompressionMethod::STORE };
-    for (tensor, path) in tensors.iter().zip(paths) {
+    for (tensor, path) in tensors.into_iter().zip(paths) {
         let started = archive.new_file(path).compression_method(method).start();
         let (mut member, counting) = started.map_err(failed)?;
         let sizes = if compress {

@@ -54,11 +54,11 @@ pub(super) fn list(blob: &Blob) -> Result<Listing> {
 }
 
 pub(super) async fn write(
-    tensor: &Outgoing,
+    tensor: Outgoing,
     pump: &mut Pump<'_>,
     sink: &mut dyn Sink,
 ) -> Result<()> {
-    sink.write_all(&header::encode(tensor)?).map_err(io_failed)?;
+    sink.write_all(&header::encode(&tensor)?).map_err(io_failed)?;
     pump.copy(tensor, sink).await
 }
 

@@ -17,13 +17,12 @@ enum Member<'a> {
 }
 
 pub async fn write(
-    tensors: &[Outgoing],
+    mut tensors: Vec<Outgoing>,
     metadata: &BTreeMap<String, String>,
     pump: &mut Pump<'_>,
     sink: &mut dyn Sink,
 ) -> Result<()> {
     // The format allows no gaps. With the widest dtypes first, every tensor is aligned even so.
-    let mut tensors: Vec<_> = tensors.iter().collect();
     tensors.sort_by_key(|tensor| Reverse(tensor.dtype().bits().max(8)));
     let header = header(&tensors, metadata)?;
     sink.write_all(&(header.len() as u64).to_le_bytes()).map_err(io_failed)?;
@@ -34,7 +33,7 @@ pub async fn write(
     Ok(())
 }
 
-fn header(tensors: &[&Outgoing], metadata: &BTreeMap<String, String>) -> Result<Vec<u8>> {
+fn header(tensors: &[Outgoing], metadata: &BTreeMap<String, String>) -> Result<Vec<u8>> {
     let (mut members, mut end) = (Vec::with_capacity(tensors.len() + 1), 0);
     if !metadata.is_empty() {
         members.push((METADATA_KEY, Member::Metadata(metadata)));

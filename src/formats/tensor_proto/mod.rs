@@ -27,7 +27,7 @@ pub fn encode(tensor: &Tensor) -> Completion<'static, Vec<u8>> {
         let mut message = Vec::new();
         reserve(&mut message, header.len() as u64 + content_len)?;
         let mut pump = Pump::new(Meter::new(tensor.byte_len(), |_| {}));
-        write(&Outgoing::Tensor("TensorProto".into(), tensor), &mut pump, &mut message).await?;
+        write(Outgoing::Tensor("TensorProto".into(), tensor), &mut pump, &mut message).await?;
         Ok(message)
     })
 }

@@ -12,7 +12,7 @@ use crate::{DType, Result, Shape};
 /// The key of the content: its field's number, and the mark of a length.
 const CONTENT_KEY: u8 = (schema::CONTENT as u8) << 3 | 2;
 
-pub async fn write(tensor: &Outgoing, pump: &mut Pump<'_>, sink: &mut dyn Sink) -> Result<()> {
+pub async fn write(tensor: Outgoing, pump: &mut Pump<'_>, sink: &mut dyn Sink) -> Result<()> {
     let (header, content_len) =
         header(tensor.dtype(), tensor.shape()).map_err(|error| tensor.blame(error))?;
     sink.write_all(&header).map_err(io_failed)?;

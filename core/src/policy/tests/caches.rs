@@ -140,8 +140,8 @@ pub fn simulate(trace: &Trace, baseline: Baseline) -> Moved {
         }
     }
     let mut device = Device::new(trace);
-    let mut counts = vec![0; trace.sizes.len()];
-    let mut resident = Vec::new();
+    let mut counts = vec![0usize; trace.sizes.len()];
+    let mut resident: Vec<Id> = Vec::new();
     for step in &trace.steps {
         match step {
             Step::Add(_) => {}
