@@ -85,7 +85,8 @@ fn damage_is_an_error_and_never_wrong_bytes() {
         let tensors = eight_tensors(&device);
         damage(&open_files("self", folder.path())[0]);
         let words = ["spill file", "damaged", symptom, folder.path().to_str().unwrap()];
-        let (first, bytes) = &tensors[0];
+        // The first two have filled the host, so the file begins with the third.
+        let (first, bytes) = &tensors[2];
         assert_fails(first.to_bytes().wait().map(drop), ErrorKind::Io, &words);
         // Making room writes to the file, which may fill a cut with zeros.
         let words = &words[..2];
@@ -97,7 +98,7 @@ fn damage_is_an_error_and_never_wrong_bytes() {
         assert!(!first.is_on_device());
         assert_holds(&tensors[7].0, &tensors[7].1);
 
-        let mut rewritten = tensors.into_iter().next().unwrap().0.try_into_mut().unwrap();
+        let mut rewritten = tensors.into_iter().nth(2).unwrap().0.try_into_mut().unwrap();
         rewritten.write(&noise(MIB, 9)).wait().unwrap();
         assert_holds(&rewritten.freeze(), &noise(MIB, 9));
     }

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod attaching;
 mod damage;
 mod loading;
 mod npy;

@@ -224,3 +224,53 @@ fn a_file_is_replaced_even_by_its_own_tensors_and_a_link_is_not_followed() {
     assert_fails(save(&taken), ErrorKind::Io, &["folder.npy", "a folder"]);
     assert_fails(save(&nowhere), ErrorKind::Io, &["absent/a.npy"]);
 }
+
+/// A host that holds the weights once and a little more, and those weights.
+fn training() -> (Device, Vec<Tensor>, CheckpointWriter) {
+    let options = tensorferry::Options::new().device("cpu").budget(4 * MIB).host_budget(16 * MIB);
+    let device = tensorferry::open(options).wait().unwrap();
+    let weights: Vec<_> = (0..16).map(|seed| crate::support::noisy(&device, MIB, seed).0).collect();
+    let named = weights.iter().enumerate().map(|(index, weight)| (index.to_string(), weight));
+    let writer = CheckpointWriter::new().tensors(named);
+    (device, weights, writer)
+}
+
+#[test]
+fn a_step_waits_for_a_slow_save_to_let_go_of_the_old_weights() {
+    for name in ["model.safetensors", "model.npz"] {
+        let (device, mut weights, writer) = training();
+        let folder = tempfile::tempdir().unwrap();
+        let (sender, receiver) = mpsc::channel();
+        let slow = writer.on_progress(|_| std::thread::sleep(std::time::Duration::from_millis(10)));
+        let saving = slow.save(folder.path().join(name)).label("checkpoint");
+        saving.on_done(move |saved| sender.send(saved).unwrap());
+        for weight in &mut weights {
+            *weight = device.upload(vec![1u8; MIB as usize], [MIB]).wait().unwrap();
+        }
+        receiver.recv().unwrap().unwrap();
+        let saved = read_all(&Checkpoint::open(folder.path().join(name)).unwrap()).unwrap();
+        assert!(
+            saved.iter().zip(0..).all(|(it, seed)| it.bytes == crate::support::noise(MIB, seed))
+        );
+    }
+}
+
+#[test]
+fn nothing_waits_for_a_save_that_may_not_go_on() {
+    let step = |device: &Device| {
+        let upload = |_| device.upload(vec![1u8; MIB as usize], [MIB]).wait();
+        assert_fails(
+            (0..16).map(upload).collect::<Result<Vec<_>>>(),
+            ErrorKind::FullNow,
+            &["host"],
+        );
+    };
+    let (device, _, writer) = training();
+    let mut awaited = writer.write_to(io::sink(), Format::Safetensors);
+    assert!(block_on(poll_once(&mut awaited)).is_none());
+    step(&device);
+
+    let (device, _weights, writer) = training();
+    let writer = writer.on_progress(move |_| step(&device));
+    writer.write_to(io::sink(), Format::Safetensors).wait().unwrap();
+}

@@ -1,13 +1,18 @@
 //! A long run of random programs on one open device, whose memory must stay level.
 
+use std::sync::mpsc;
+use std::time::Duration;
+
 use indicatif::ProgressIterator;
 use serde::Serialize;
-use tensorferry::{ByteSize, Device, MIB, Result};
+use tensorferry::{ByteSize, Device, Error, ErrorKind, MIB, Result};
 use tensorferry_conformance::Subject;
 use tensorferry_conformance::programs::{Program, Tally};
 
 const THREADS: usize = 4;
 const STEPS: usize = 250;
+/// A round takes a second or so.
+const PATIENCE: Duration = Duration::from_secs(120);
 const SAMPLES: u64 = 10;
 /// Allocators and drivers keep caches that come and go.
 const ALLOWED_GROWTH: u64 = 32 * MIB;
@@ -31,7 +36,8 @@ impl Soak {
         let (mut tally, mut process_bytes, mut driver_bytes) =
             (Tally::default(), Vec::new(), Vec::new());
         for round in (0..rounds).progress_count(rounds) {
-            tally += pollster::block_on(program(round).run_on(subject, &device))?;
+            tally += run_watched(program(round), subject, &device)
+                .map_err(|error| error.context(format_args!("round {round}")))?;
             if (round + 1) % rounds.div_ceil(SAMPLES) == 0 {
                 device.trim().wait()?;
                 process_bytes.extend(process_memory());
@@ -64,6 +70,15 @@ impl Soak {
             list(driver_bytes)
         )
     }
+}
+
+/// A program that hangs fails, and its threads are left behind.
+fn run_watched(program: Program, subject: &Subject, device: &Device) -> Result<Tally> {
+    let (sender, receiver) = mpsc::channel();
+    let (subject, device) = (subject.clone(), device.clone());
+    std::thread::spawn(move || sender.send(pollster::block_on(program.run_on(&subject, &device))));
+    let outcome = receiver.recv_timeout(PATIENCE);
+    outcome.map_err(|error| Error::new(ErrorKind::Backend, format!("it has not ended: {error}")))?
 }
 
 /// How far the second half of the samples rises above the first.

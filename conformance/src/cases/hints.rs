@@ -8,6 +8,7 @@ use crate::check::*;
 cases![
     evict_and_prefetch_move_a_tensor_only_where_needed,
     of_two_requests_that_are_not_awaited_the_later_holds,
+    many_tensors_leave_and_arrive_together,
     a_tensor_that_was_never_written_leaves_too,
     a_hint_is_no_handle_and_loses_no_write,
     a_kept_tensor_stays_and_can_be_donated,
@@ -62,6 +63,38 @@ async fn of_two_requests_that_are_not_awaited_the_later_holds(subject: &Subject)
         higher.await.and(lower.await)?;
         ensure_eq!(device.stats().budget, Some(8 * MIB));
         all_are(tensor, 2).await?;
+    }
+    Ok(())
+}
+
+async fn many_tensors_leave_and_arrive_together(subject: &Subject) -> Verdict {
+    let device = subject.open_with_budget(16 * MIB).await?;
+    let mut tensors = many_noisy(&device, 300, 10_001).await?;
+    tensors.extend([noisy(&device, 0, 1).await?, noisy(&device, 5 * MIB, 2).await?]);
+    let all = || tensors.iter().map(|(tensor, _)| tensor);
+    let lease = tensors[7].0.lease().await?;
+    device.evict_many(all().chain(all())).await?;
+    ensure_eq!(all().filter(|tensor| tensor.byte_len() > 0 && tensor.is_on_device()).count(), 1);
+    drop(lease);
+
+    let others = many_noisy(&device, 15, MIB).await?;
+    let before = device.stats().bytes_to_device;
+    device.prefetch_many(all().chain(all())).await?;
+    ensure!(all().all(Tensor::is_on_device));
+    let moved = device.stats().bytes_to_device - before;
+    ensure!(moved <= 300 * 10_004 + 5 * MIB, moved);
+
+    let too_many = all().chain(others.iter().map(|(tensor, _)| tensor));
+    refused(device.prefetch_many(too_many).await, ErrorKind::NeverFits, &["budget"])?;
+    let stranger = filled(&subject.open().await?, 1, 0).await?;
+    refused(
+        device.evict_many([&tensors[0].0, &stranger]).await,
+        ErrorKind::InvalidInput,
+        &["tensor 1"],
+    )?;
+    ensure!(all().all(Tensor::is_on_device));
+    for (tensor, bytes) in tensors.iter().chain(&others) {
+        holds(tensor, bytes).await?;
     }
     Ok(())
 }

@@ -2,10 +2,12 @@
 
 mod accounting;
 mod across;
+mod attaching;
 mod batches;
 mod budgets;
 mod checksums;
 mod computations;
+mod contention;
 mod copies;
 mod cycles;
 mod directions;
@@ -26,6 +28,7 @@ mod transfers;
 mod tuples;
 mod unified;
 mod variables;
+mod workloads;
 
 pub(crate) const GROUPS: &[&[crate::Case]] = &[
     transfers::CASES,
@@ -37,7 +40,10 @@ pub(crate) const GROUPS: &[&[crate::Case]] = &[
     accounting::CASES,
     swapping::CASES,
     cycles::CASES,
+    workloads::CASES,
     hints::CASES,
+    attaching::CASES,
+    contention::CASES,
     tiers::CASES,
     budgets::CASES,
     packing::CASES,

@@ -1,20 +1,31 @@
 //! What each step does to the device, and to the model.
 
 use tensorferry_core::backend::HAS_THREADS;
-use tensorferry_core::{DType, HostSlice, KIB, MIB, Options, Result, crc32c};
+use tensorferry_core::{DType, HostSlice, KIB, MIB, Options, ReadAt, Result, crc32c};
 
 use super::BUDGETS;
 use super::model::{Item, Model};
 use super::step::{Action, SLOTS, Step};
 use crate::check::{Verdict, ensure_eq, same_bytes};
 
+struct Source(Vec<u8>);
+
+impl ReadAt for Source {
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.0.read_at(offset, buffer)
+    }
+}
+
 impl Model<'_> {
     pub(super) async fn perform(&mut self, step: &Step) -> Verdict {
         let Step { action, slot, other, .. } = *step;
         match action {
-            Action::Upload | Action::Load | Action::UploadMany | Action::Alloc | Action::SwapIn => {
-                self.make(action, slot).await
-            }
+            Action::Upload
+            | Action::Load
+            | Action::Attach
+            | Action::UploadMany
+            | Action::Alloc
+            | Action::SwapIn => self.make(action, slot).await,
             Action::Budget | Action::HostBudget | Action::Sleep | Action::Trim | Action::Sync => {
                 self.manage(action).await
             }
@@ -30,12 +41,17 @@ impl Model<'_> {
             Action::Write | Action::CopyRows | Action::Lend => {
                 self.write(action, other, slot).await
             }
-            Action::Read | Action::Checksum | Action::ReadMany | Action::Lap | Action::SwapOut => {
+            Action::Read | Action::Checksum | Action::ReadMany | Action::Loop | Action::SwapOut => {
                 self.read(action, other).await
             }
-            Action::Evict | Action::Prefetch | Action::Lease | Action::Keep | Action::Declare => {
-                self.place(action, other).await
-            }
+            Action::Evict
+            | Action::Prefetch
+            | Action::HintMany
+            | Action::Lease
+            | Action::Keep
+            | Action::Declare => self.place(action, other).await,
+            Action::CallBack if self.stage.has_threads => self.call_back(other).await,
+            Action::CallBack => self.verify(other, 0..0).await,
             Action::Drop => {
                 self.slots[other] = None;
                 Ok(())
@@ -49,6 +65,9 @@ impl Model<'_> {
         let tensor = match (action, &self.host) {
             (Action::Load, _) => {
                 self.attempts.make(device.load(&bytes[..], dtype, [count])).await?
+            }
+            (Action::Attach, _) => {
+                self.attempts.judge(device.attach(Source(bytes.clone()), dtype, [count]))?
             }
             (Action::Alloc, _) if self.random.bool() => {
                 bytes.fill(0);
@@ -144,10 +163,10 @@ impl Model<'_> {
                     earlier.map_or(Ok(()), |(host, bytes)| same_bytes(host.as_bytes(), &bytes))?;
                 }
             }
-            // Laps make plans and prefetches, which the other steps then upset.
+            // Loops make plans and prefetches, which the other steps then upset.
             _ => {
-                let laps = if action == Action::Lap { self.random.usize(1..4) } else { 0 };
-                for item in (0..laps).flat_map(|_| all()).chain([item]).collect::<Vec<_>>() {
+                let passes = if action == Action::Loop { self.random.usize(1..4) } else { 0 };
+                for item in (0..passes).flat_map(|_| all()).chain([item]).collect::<Vec<_>>() {
                     if let Some(checksum) = attempts.make(item.tensor.checksum()).await? {
                         ensure_eq!(checksum, crc32c(&item.bytes));
                     }
@@ -155,6 +174,27 @@ impl Model<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Swaps a tensor out from within several operations' closures, and reads it in their callbacks.
+    async fn call_back(&mut self, slot: usize) -> Verdict {
+        #[cfg(not(target_family = "wasm"))]
+        if let Some(Item { tensor, bytes, .. }) = &self.slots[slot] {
+            let (sender, receiver) = async_channel::unbounded();
+            for _ in 0..3 {
+                let (swapped, read, sender) = (tensor.clone(), tensor.clone(), sender.clone());
+                tensor.prefetch().map(move |()| swapped.swap_out().wait()).on_done(move |host| {
+                    let bytes = host.flatten().and_then(|_| read.to_bytes().wait());
+                    drop(read);
+                    drop(sender.try_send(bytes));
+                });
+            }
+            for _ in 0..3 {
+                let read = receiver.recv().await.map_err(crate::check::failure)?;
+                self.attempts.judge(read)?.map_or(Ok(()), |read| same_bytes(&read, bytes))?;
+            }
+        }
+        self.verify(slot, 0..0).await
     }
 
     async fn write(&mut self, action: Action, slot: usize, source: usize) -> Verdict {
@@ -223,6 +263,15 @@ impl Model<'_> {
         match action {
             Action::Evict => _ = attempts.make(tensor.evict()).await?,
             Action::Prefetch => _ = attempts.make(tensor.prefetch()).await?,
+            Action::HintMany => {
+                let device = self.stage.device;
+                let are_wanted = random.bool();
+                let some =
+                    self.slots.iter().flatten().filter(|_| random.bool()).map(|it| &it.tensor);
+                let hint =
+                    if are_wanted { device.prefetch_many(some) } else { device.evict_many(some) };
+                attempts.make(hint).await?;
+            }
             Action::Lease => {
                 let lease = &mut self.leases[random.usize(..2)];
                 if lease.take().is_none() && tensor.byte_len() < 200 * KIB {
@@ -247,7 +296,9 @@ impl Model<'_> {
         let (device, random) = (self.stage.device, &mut self.random);
         let change = match action {
             Action::Budget => device.set_budget(random.u64(BUDGETS)),
-            Action::HostBudget if HAS_THREADS => device.set_host_budget(random.u64(MIB..16 * MIB)),
+            Action::HostBudget if HAS_THREADS => {
+                device.set_host_budget(random.u64(..16 * MIB) >> random.u8(..3))
+            }
             Action::Sleep if random.bool() => device.sleep(),
             Action::Sleep => device.wake(),
             Action::Trim => device.trim(),

@@ -1,6 +1,7 @@
 //! Random programs under tight budgets, compared with a plain model of each tensor's bytes.
 //!
-//! They allocate, transfer, launch, donate, lend, swap, drop and cancel. The suite runs a few, and a
+//! They allocate, transfer, launch, donate, lend, swap, attach, wait in callbacks, drop and cancel.
+//! The suite runs a few, and a
 //! backend can run more, or have a property-testing library generate and shrink them.
 
 mod actions;
@@ -38,6 +39,8 @@ pub enum Faults {
     LateFailure,
     /// The device may be lost. Any bytes that are still read are right.
     Loss,
+    /// The spill file may be unable to grow. That refuses a step, as a lack of room does.
+    FullDisk,
 }
 
 /// What became of the operations that a program's steps made.
@@ -76,6 +79,8 @@ struct Stage<'a> {
     subject: &'a Subject,
     device: &'a Device,
     faults: Faults,
+    /// Whether it may use threads. A program on one thread can be replayed, and must stay so.
+    has_threads: bool,
     /// Threads add to all of its elements, and to `count`.
     counter: Option<Variable>,
     count: AtomicU32,
@@ -115,6 +120,8 @@ impl Program {
         }
         if HAS_THREADS && random.bool() {
             options = options.host_budget(random.u64(..3 * MIB)).spill_dir(std::env::temp_dir());
+        } else if random.u8(..3) == 0 {
+            options = options.host_budget(random.u64(MIB..8 * MIB));
         }
         subject.open_with(options).await
     }
@@ -155,7 +162,9 @@ impl Program {
     async fn perform(&self, subject: &Subject, device: &Device) -> Verdict<Tally> {
         let faults = self.faults;
         let counter = faults.accept(filled(device, COUNTER_WORDS, 0).await)?.map(Variable::new);
-        let stage = Stage { subject, device, faults, counter, count: AtomicU32::new(0) };
+        let has_threads = HAS_THREADS && self.threads.len() > 1;
+        let stage =
+            Stage { subject, device, faults, has_threads, counter, count: AtomicU32::new(0) };
         let mut tally = Tally::default();
         #[cfg(not(target_family = "wasm"))]
         if self.threads.len() > 1 {
@@ -166,7 +175,7 @@ impl Program {
                 Ok(())
             })?;
         }
-        for steps in self.threads.iter().filter(|_| !HAS_THREADS || self.threads.len() == 1) {
+        for steps in self.threads.iter().filter(|_| !has_threads) {
             tally += Model::run(&stage, steps).await?;
         }
         if let Some(counter) = stage.counter.as_ref().and_then(Variable::read)
@@ -185,6 +194,9 @@ impl Faults {
             _ if error.to_string().contains("panicked") => false,
             ErrorKind::Backend | ErrorKind::OutOfMemory => {
                 matches!(self, Self::Refusal | Self::LateFailure)
+            }
+            ErrorKind::Io => {
+                self == Self::FullDisk && error.to_string().contains("could not write")
             }
             kind => kind == ErrorKind::DeviceLost && self == Self::Loss,
         }

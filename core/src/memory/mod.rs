@@ -43,6 +43,13 @@ pub(crate) struct Block {
     pub dedicated: bool,
 }
 
+#[cfg(test)]
+impl Block {
+    pub fn of(span: Span) -> Self {
+        Self { span, node: NodeId::default(), dedicated: false }
+    }
+}
+
 /// Why a pool could not grow.
 pub(crate) enum NoRoom {
     /// The budget is taken.

@@ -1,25 +1,17 @@
 //! Gets an operation's buffers onto the device, and holds them there.
 
 use std::sync::{Arc, Weak};
-use std::time::Duration;
-
-use futures_lite::future::poll_once;
-use parking_lot::Mutex;
 
 use super::filling::fill;
+use super::handover::Handover;
 use super::holds::Holds;
 use super::lock::{Mover, Waiting};
 use super::placement::Placement;
 use super::room::Room;
 use super::storage::Storage;
-use crate::backend::Signal;
-use crate::backend::signal::outcome_of;
 use crate::error::Result;
-use crate::order::{StreamId, catching, yield_now};
+use crate::order::StreamId;
 use crate::residency::{Access, Occasion, Outcome, Request};
-
-/// How long a task keeps what it has brought in for the request that wanted it, at first.
-const GRACE: Duration = Duration::from_millis(5);
 
 pub(crate) fn request(tensors: &[(&Storage, Access)]) -> Request {
     Request::new(tensors.iter().map(|&(storage, access)| (storage.key, access)))
@@ -37,7 +29,7 @@ pub(crate) async fn acquire(
     mut request: Request,
     stream: StreamId,
 ) -> Result<Holds> {
-    let mut grace = GRACE;
+    let mut handover = Handover::default();
     let mut holds = loop {
         let placed = match attempt(mover, &mut request, stream)? {
             Attempt::Placed(holds) if holds.items.iter().all(|it| it.fill.is_none()) => {
@@ -51,11 +43,10 @@ pub(crate) async fn acquire(
                 continue;
             }
         };
-        if let Some(holds) = Box::pin(bring_in(mover, &request, stream, placed, grace)).await? {
+        let work = |caller| serve(mover.clone(), request.clone(), stream, placed, caller);
+        if let Some(holds) = Box::pin(handover.run(mover, work)).await? {
             break holds;
         }
-        // This executor is slow to wake.
-        grace = grace.saturating_mul(2);
     };
     holds.occasion = Occasion::Use;
     Ok(holds)
@@ -89,47 +80,6 @@ fn attempt(mover: &Arc<Mover>, request: &mut Request, stream: StreamId) -> Resul
     drop(table);
     let is_placed = Placement::new(&mut holds, stream).advance().is_ok();
     Ok(if is_placed { Attempt::Placed(holds) } else { Attempt::NeedsTurn })
-}
-
-/// Where a task leaves the holds for a request.
-#[derive(Default)]
-struct Offer {
-    holds: Mutex<Option<Holds>>,
-    made: Signal,
-}
-
-/// If this has to wait, a task takes it over, since the caller may never be polled again. For the
-/// same reason, that task lets go of the holds after `grace`, and this then returns `None`.
-async fn bring_in(
-    mover: &Arc<Mover>,
-    request: &Request,
-    stream: StreamId,
-    placed: Option<Holds>,
-    grace: Duration,
-) -> Result<Option<Holds>> {
-    let presence = Arc::new(());
-    let caller = Arc::downgrade(&presence);
-    let mut work = Box::pin(serve(mover.clone(), request.clone(), stream, placed, caller.clone()));
-    if let Some(outcome) = poll_once(&mut work).await {
-        return outcome;
-    }
-    let offer = Arc::new(Offer::default());
-    let made = offer.clone();
-    let clock = mover.link.streams.clock.clone();
-    mover.tasks.spawn(async move {
-        let outcome = catching("a background transfer", work).await;
-        made.made.finish(outcome.map(|holds| *made.holds.lock() = holds));
-        let deadline = clock.now() + grace;
-        while caller.strong_count() > 0 && clock.now() < deadline {
-            std::thread::yield_now();
-            yield_now().await;
-        }
-        let unclaimed = made.holds.lock().take();
-        drop(unclaimed);
-        Ok(())
-    });
-    outcome_of(&offer.made).await?;
-    Ok(offer.holds.lock().take())
 }
 
 async fn serve(

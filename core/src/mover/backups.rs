@@ -7,6 +7,7 @@ use super::saving::finish_saves;
 use super::storage::Storage;
 use crate::error::Result;
 use crate::memory::HostBlock;
+use crate::order::Fences;
 use crate::residency::{Backup, Buffer, Purpose};
 use crate::transfer::Joined;
 
@@ -55,6 +56,17 @@ pub(crate) async fn host_copies(
     while !tensors.is_empty() {
         let batch;
         (batch, tensors) = tensors.split_at(Joined::count(tensors.iter().map(|it| it.size)));
+        // It holds none of them meanwhile, so that one slow kernel does not keep the others in place.
+        let streams = &mover.link.streams;
+        let mut writes = Fences::default();
+        if !streams.is_single() {
+            let table = mover.lock();
+            let last_writes = batch.iter().filter_map(|storage| table[storage.key].last_write());
+            last_writes.for_each(|work| writes.add(work.fence()));
+        }
+        while let Some(fence) = streams.first_pending(&writes) {
+            streams.wait(fence).await;
+        }
         let saves = {
             let mut table = mover.lock();
             for storage in batch.iter().filter(|storage| mover.link.is_small(storage.size)) {

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use super::handover::Handover;
 use super::host::{Claimant, Search};
 use super::lock::{HostLimit, Mover};
 use super::room::Room;
@@ -67,28 +68,32 @@ impl Drop for Charge {
 
 /// Sets `bytes` of the budget aside, and evicts what stands in the way.
 pub(crate) async fn charge(mover: &Arc<Mover>, bytes: u64) -> Result<Charge> {
-    let owned = mover.clone();
-    let charging = async move {
-        let mover = &owned;
-        let mut room = Room::take_turn(mover).await;
-        let budget = mover.pool().budget();
-        if bytes > budget {
-            let cause = "this can never fit the device's budget";
-            return Err(short_of(&mover.lock(), ErrorKind::NeverFits, cause, bytes, budget));
+    let mut handover = Handover::default();
+    loop {
+        let owned = mover.clone();
+        let work = |_| async move { charge_in_turn(&owned, bytes).await.map(Some) };
+        if let Some(charge) = handover.run(mover, work).await? {
+            return Ok(charge);
         }
-        let left = |charged| (budget - bytes).checked_sub(charged);
-        let fits = match leases_fit(mover, left).await {
-            true => {
-                shrink(mover, &mut room, "unified memory", left, |pool| pool.charge(bytes)).await
-            }
-            false => Ok(false),
-        };
-        room.restore().await;
-        let cause = "the device is full now, until leases end";
-        let refusal = || short_of(&mover.lock(), ErrorKind::FullNow, cause, bytes, budget);
-        fits?.then(|| Charge { mover: mover.clone(), bytes }).ok_or_else(refusal)
+    }
+}
+
+async fn charge_in_turn(mover: &Arc<Mover>, bytes: u64) -> Result<Charge> {
+    let mut room = Room::take_turn(mover).await;
+    let budget = mover.pool().budget();
+    if bytes > budget {
+        let cause = "this can never fit the device's budget";
+        return Err(short_of(&mover.lock(), ErrorKind::NeverFits, cause, bytes, budget));
+    }
+    let left = |charged| (budget - bytes).checked_sub(charged);
+    let fits = match leases_fit(mover, left).await {
+        true => shrink(mover, &mut room, "unified memory", left, |pool| pool.charge(bytes)).await,
+        false => Ok(false),
     };
-    mover.tasks.spawn(charging).await
+    room.restore().await;
+    let cause = "the device is full now, until leases end";
+    let refusal = || short_of(&mover.lock(), ErrorKind::FullNow, cause, bytes, budget);
+    fits?.then(|| Charge { mover: mover.clone(), bytes }).ok_or_else(refusal)
 }
 
 /// Storage in memory that is not the pool's, and is never evicted. `span` covers the tensor's bytes

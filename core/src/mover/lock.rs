@@ -112,10 +112,19 @@ impl Mover {
     }
 
     pub(super) fn lock(self: &Arc<Self>) -> Locked<'_> {
+        self.allow_switch();
         note_table_lock(true);
         let mut state = self.state.lock();
         state.table.is_traced = self.link.streams.recorder.is_on();
         Locked { state: Some(state), mover: self }
+    }
+
+    /// Under shuttle, whose threads share a real one, another may run here unless a lock is held.
+    fn allow_switch(&self) {
+        #[cfg(test)]
+        if self.pool.try_lock().is_some() && !self.sleepers.is_locked() {
+            shuttle::thread::sleep(std::time::Duration::ZERO);
+        }
     }
 
     /// Works on the pool, and tells the table of its limits.
@@ -252,6 +261,7 @@ impl Locked<'_> {
             let freeing = self.mover.link.streams.begin_freeing();
             drop(state);
             note_table_lock(false);
+            self.mover.allow_switch();
             saves = (self.mover.carry_out)(self.mover, effects);
             drop(freeing);
             woken.into_iter().for_each(|signal| signal.finish(Ok(())));

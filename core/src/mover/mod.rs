@@ -14,6 +14,7 @@ mod budgets;
 mod claim;
 mod effects;
 mod filling;
+mod handover;
 mod hints;
 mod holds;
 mod host;
@@ -25,6 +26,8 @@ mod room;
 mod saving;
 mod stats;
 mod storage;
+#[cfg(test)]
+mod tests;
 mod turn;
 
 pub(crate) use acquire::{acquire, acquire_one, check_acquirable, request};

@@ -138,7 +138,11 @@ async fn save_together(mut holds: Holds) -> Result<Option<Backup>> {
     let mover = holds.mover.clone();
     let streams = &mover.link.streams;
     // The host does the waiting. On the download stream, it would hold up every other download.
-    for written in holds.items.iter().filter_map(|hold| hold.written.as_ref()) {
+    // A write that fails there fails the batch, which only copies for the user can make up for.
+    let can_follow = |hold: &&Hold| streams.is_single() && hold.purpose() == Purpose::HostCopy;
+    for written in
+        holds.items.iter().filter(|it| !can_follow(it)).filter_map(|it| it.written.as_ref())
+    {
         if !written.has_ended() {
             streams.wait(written.fence()).await;
         }

@@ -341,7 +341,7 @@ impl Policy {
             self.rank_evictable(overdue);
         }
         let view = view(&self.records, &self.history, &self.plan);
-        if let Some(order) = self.shadows.touch(id, touch, view, room, self.plan.overhead) {
+        if let Some(order) = self.shadows.touch(id, touch, view, room, self.plan.terms) {
             log::debug!("evictions follow {order:?} from now on");
             self.follow(order);
         }

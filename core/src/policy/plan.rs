@@ -11,7 +11,7 @@ const TOLERANCE: u64 = 32;
 /// Or until requests have taken this fraction from the tensors that it keeps.
 const MAX_DEMOTED: u64 = 8;
 /// Short-lived tensors get this fraction of the room even beside tensors that cost more to move.
-const LEAST_TRANSIENT: u64 = 16;
+const LEAST_TRANSIENT: u64 = 32;
 /// A plan outlasts its cycle by this many uses, or by a quarter of an iteration if that is more.
 const PATIENCE: u64 = 32;
 
@@ -30,8 +30,18 @@ pub(super) struct Plan {
     pub period: Option<u64>,
     /// The room that streamed tensors pass through.
     pub buffer: u64,
-    /// The bytes that an iteration moves because that room keeps nothing.
+    pub terms: Terms,
+}
+
+/// How a plan is compared with the other orders.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Terms {
+    /// What an iteration moves because the buffer keeps nothing. That is not held against a plain loop,
+    /// which uses each tensor once: an order that saves it there loses the overlap with kernels.
     pub overhead: u64,
+    /// Whether it gets time to bring its tensors into place. A plain loop's is sure to repay that, and
+    /// where tensors are written, a change of order costs write-backs.
+    pub settles: bool,
 }
 
 /// What a review has done.
@@ -154,8 +164,14 @@ impl Plan {
             self.demoted = 0;
             let streamed = regulars.iter().zip(&chosen.kept).filter(|(_, is_kept)| !**is_kept);
             let most = streamed.map(|(regular, _)| crossings(regular)).max().unwrap_or(0);
+            let is_plain = regulars.iter().all(|regular| regular.fetches == 1);
+            let writes = regulars.iter().any(|regular| regular.write_backs > 0);
             self.buffer = chosen.buffer;
-            self.overhead = chosen.buffer.saturating_sub(chosen.slot) * u64::from(most);
+            self.terms = Terms {
+                overhead: chosen.buffer.saturating_sub(chosen.slot)
+                    * u64::from(if is_plain { 0 } else { most }),
+                settles: chosen.buffer > 0 && (is_plain || writes),
+            };
             chosen.kept
         };
 

@@ -5,6 +5,7 @@
 //! a bounded number of bytes before the lead changes.
 
 use super::order::{AnyOrder, Order, View};
+use super::plan::Terms;
 use super::ranking::Ranking;
 use super::record::{Id, Record, Touch};
 
@@ -15,6 +16,8 @@ const HANDICAP: u64 = 32;
 const ROOM_SHARE: u64 = 2;
 const MOVED_SHARE: u64 = 32;
 const LEAST_MISSES: u64 = 8;
+/// A plan that [settles](Terms::settles) leads for more iterations than this.
+const SETTLING: u64 = 4;
 
 struct Shadow {
     order: AnyOrder,
@@ -108,14 +111,13 @@ impl Shadows {
     }
 
     /// Plays a touch in each cache, and returns the order that should take the lead, if one should.
-    /// An iteration of the cycle's order also moves `overhead` bytes, for its buffer.
     pub fn touch(
         &mut self,
         id: Id,
         touch: Touch,
         view: View<'_>,
         room: u64,
-        overhead: u64,
+        terms: Terms,
     ) -> Option<AnyOrder> {
         self.all.iter_mut().for_each(|shadow| shadow.cost += shadow.touch(id, touch, view, room));
         // Within a cycle, an order that wins one phase may lose the next, so iterations count whole.
@@ -124,15 +126,19 @@ impl Shadows {
             return None;
         }
         self.judged_at = view.newest;
-        self.all[0].cost += view.period.map_or(0, |period| overhead * uses.min(period) / period);
+        self.all[0].cost +=
+            view.period.map_or(0, |period| terms.overhead * uses.min(period) / period);
         let leaders = self.all[self.leader].cost;
-        for shadow in &mut self.all {
-            let cost = std::mem::take(&mut shadow.cost);
-            shadow.saved = (shadow.saved + leaders).saturating_sub(cost + cost / HANDICAP);
-        }
         self.moved += leaders;
         let enough = (room / ROOM_SHARE).min(self.moved / MOVED_SHARE);
         let enough = enough.max(LEAST_MISSES * view.records[id].size);
+        let is_on_plan = self.leader == 0 && terms.settles && view.cursor.is_some();
+        let most = if is_on_plan { enough / SETTLING } else { u64::MAX };
+        for shadow in &mut self.all {
+            let cost = std::mem::take(&mut shadow.cost);
+            let saved = (shadow.saved + leaders).saturating_sub(cost + cost / HANDICAP);
+            shadow.saved = saved.min(shadow.saved.saturating_add(most));
+        }
         let best = self.all.iter().rev().max_by_key(|shadow| shadow.saved)?;
         (leaders > 0 && best.saved > enough).then_some(best.order)
     }

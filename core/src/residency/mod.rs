@@ -27,6 +27,8 @@ mod packing;
 mod refusal;
 mod request;
 mod table;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use backup::Backup;
 pub(crate) use buffer::Buffer;

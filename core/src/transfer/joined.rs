@@ -31,7 +31,7 @@ impl<'a> Joined<'a> {
 
     /// Adds `size` bytes of `input`, for `block`.
     pub fn push(&mut self, input: Input<'a>, size: u64, block: &Span) {
-        self.runs.push(block, rounded(size));
+        self.runs.push(block, rounded(size).min(block.size()));
         self.members.push((input, size, self.runs.len()));
     }
 

@@ -76,6 +76,15 @@ pub fn with_policy(trace: &Trace, prefetch: bool) -> Moved {
                 policy.add(id, trace.sizes[id]);
                 policy.set_standing(id, Standing::Fetchable);
             }
+            Step::Load(id) => {
+                policy.note_load(id);
+                if !device.lacks_room_for(id) {
+                    policy.set_standing(id, Standing::Absent);
+                    device.bring(id, Touch::Create);
+                    policy.set_standing(id, Standing::Dirty);
+                    policy.touch(&mut [(id, Touch::Create)]);
+                }
+            }
             Step::Remove(id) => {
                 device.free(id);
                 policy.set_standing(id, Standing::Absent);
@@ -144,7 +153,7 @@ pub fn simulate(trace: &Trace, baseline: Baseline) -> Moved {
     let mut resident: Vec<Id> = Vec::new();
     for step in &trace.steps {
         match step {
-            Step::Add(_) => {}
+            Step::Add(_) | Step::Load(_) => {}
             Step::Remove(id) => {
                 device.free(*id);
                 resident.retain(|other| other != id);

@@ -40,11 +40,14 @@ fn any_order_of_use_moves_little_more_than_the_better_of_lru_and_lfu() {
 
 #[test]
 fn a_loop_moves_its_excess_and_the_buffer_and_all_of_it_ahead_of_its_use() {
-    for count in [65, 80, 128, 256, 1000] {
-        let [short, long] =
-            [3, 13].map(|passes| with_policy(&traces::looping(count, passes), true));
+    let counts = [65, 66, 70, 80, 100, 128, 256, 1000];
+    for (count, is_loaded) in counts.into_iter().flat_map(|count| [(count, false), (count, true)]) {
+        let [short, long] = [3, 103].map(|passes| {
+            let trace = traces::looping(count, passes);
+            with_policy(&if is_loaded { trace.loaded() } else { trace }, true)
+        });
         let excess = (count as u64 - 64) * traces::SIZE;
-        let each = (long.up - short.up) / 10;
+        let each = (long.up - short.up) / 100;
         assert!(each <= excess * 102 / 100 + 2 * traces::SIZE, "{count}: {each} for {excess}");
         assert_eq!((long.down, long.misses, long.wasted), (short.down, short.misses, 0), "{count}");
     }
@@ -74,7 +77,7 @@ fn adam_moves_little_more_than_the_least_possible() {
                 let adam = Adam { layers, accumulation, activations, fresh_gradients, fused };
                 let (trace, least) = adam.trace(40);
                 let ratio = with_policy(&trace, true).total() as f64 / least as f64;
-                println!("{adam:?}: {ratio:.2}");
+                println!("{adam:?}: {ratio:.3}");
                 if ratio > 1.2 {
                     failures.push((adam, ratio));
                 }

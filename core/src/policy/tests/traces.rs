@@ -11,6 +11,8 @@ const USES: usize = 12_000;
 
 pub enum Step {
     Add(Id),
+    /// It goes onto the device if that has room.
+    Load(Id),
     Use(Vec<(Id, Touch)>),
     Remove(Id),
 }
@@ -39,6 +41,12 @@ impl Trace {
 
     fn run(&mut self, touches: impl IntoIterator<Item = (Id, Touch)>) {
         self.steps.push(Step::Use(touches.into_iter().collect()));
+    }
+
+    pub fn loaded(mut self) -> Self {
+        let count = self.sizes.len();
+        self.steps.splice(count..count, (0..count).map(Step::Load));
+        self
     }
 
     fn in_room(self, tensors: u64) -> Self {
@@ -119,6 +127,11 @@ pub fn models(random: &mut Rng, sizes: &[usize]) -> Trace {
     })
 }
 
+/// Two models, each of which serves so many requests in a row.
+fn in_turns(requests: usize, size: usize) -> Trace {
+    pieces(|number| (0..size).map(move |index| number / requests % 2 * size + index))
+}
+
 pub fn looping(count: usize, passes: usize) -> Trace {
     Trace::of((0..count).cycle().take(count * passes))
 }
@@ -142,7 +155,15 @@ pub fn all(seed: u64) -> Vec<(&'static str, Trace)> {
         ("many small models", models(r, &[6; 14])),
         ("few models, little room", models(r, &[5; 3]).in_room(12)),
         ("models with activations", models(r, &[48, 48]).with_activations()),
-        ("models in turn", pieces(|n| n / 10 % 2 * 48..n / 10 % 2 * 48 + 48)),
+        ("models in short turns", in_turns(3, 48)),
+        ("models in turns", in_turns(5, 48)),
+        ("models in long turns", in_turns(10, 48)),
+        ("small models in turns", in_turns(7, 36)),
+        ("large models in turns", in_turns(6, 80).with_writes()),
+        ("written models in turns", in_turns(6, 48).with_writes()),
+        ("two written models", models(r, &[48, 48]).with_writes()),
+        ("written experts", experts(r, 8, 4, 2, 1.0).with_writes()),
+        ("written there and back", pieces(|_| (0..70).chain((0..70).rev())).with_writes()),
         ("pipeline", pieces(|n| [0..30, 30..80, 80..100][[0, 1, 1, 1, 1, 1, 2][n % 7]].clone())),
         (
             "adapters",
