@@ -39,13 +39,16 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let input: Vec<f32> = (0..BATCH * WIDTH).map(|index| (index % 1021) as f32).collect();
     let mut x = cudarc_0_19::adopt(&stream, own_stream.clone_htod(&input)?, [BATCH, WIDTH])?;
-    let (m, n) = (WIDTH as i32, BATCH as i32);
-    let (transa, transb) = (CUBLAS_OP_N, CUBLAS_OP_N);
+    let m = WIDTH as i32;
+    let n = BATCH as i32;
+    let transa = CUBLAS_OP_N;
+    let transb = CUBLAS_OP_N;
     let product =
         GemmConfig { transa, transb, m, n, k: m, alpha: 1.0, lda: m, ldb: m, beta: 0.0, ldc: m };
     for layer in layers.iter().cycle().take(PASSES * LAYERS) {
         let mut y = device.alloc(DType::F32, [BATCH, WIDTH]).wait()?;
-        let (a, b) = (layer.lend(&stream).wait()?, x.lend(&stream).wait()?);
+        let a = layer.lend(&stream).wait()?;
+        let b = x.lend(&stream).wait()?;
         let mut c = y.lend_mut(&stream).wait()?;
         // SAFETY: the sizes are those of the three matrices.
         unsafe { blas.gemm(product, &view::<f32>(&a)?, &view(&b)?, &mut view_mut(&mut c)?) }?;

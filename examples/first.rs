@@ -22,7 +22,9 @@ fn scale(@builtin(global_invocation_id) id: vec3<u32>) {
 }";
 
 fn scale_on_the_cpu(call: &cpu::Call<'_>) -> Result<()> {
-    let (x, y, factor) = (call.input::<f32>(0)?, call.output::<f32>(1)?, call.scalar::<f32>(2)?);
+    let x = call.input::<f32>(0)?;
+    let y = call.output::<f32>(1)?;
+    let factor = call.scalar::<f32>(2)?;
     y.iter_mut().zip(x).for_each(|(y, x)| *y = factor * x);
     Ok(())
 }

@@ -97,8 +97,8 @@ impl Renderer {
         let launch = device.launch(&self.trace).output(DType::F32, [POINTS, 2]);
         let [points] = launch.scalar(phase).grid(POINTS / 64).wait()?;
         let mut pixels = device.alloc(DType::U8, [SIDE / 2, SIDE, 4]).wait()?;
-        let (points, lent_pixels) =
-            (points.lend(&device.stream()).wait()?, pixels.lend_mut(&device.stream()).wait()?);
+        let points = points.lend(&device.stream()).wait()?;
+        let lent_pixels = pixels.lend_mut(&device.stream()).wait()?;
 
         let mut encoder = self.gpu.create_command_encoder(&Default::default());
         let mut pass = encoder.begin_render_pass(&wgpu::RenderPassDescriptor {
@@ -138,9 +138,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
 
     let weights = vec![1u8; GIB as usize];
-    let (upload, start) = (device.upload(weights, [GIB]), Instant::now());
+    let upload = device.upload(weights, [GIB]);
+    let start = Instant::now();
     let uploading = std::thread::spawn(|| upload.wait().and_then(|tensor| tensor.ready().wait()));
-    let (mut frames, mut longest) = (0u16, Duration::ZERO);
+    let mut frames = 0u16;
+    let mut longest = Duration::ZERO;
     while !uploading.is_finished() {
         let begun = Instant::now();
         renderer.frame(&device, frames.into())?;

@@ -107,7 +107,8 @@ fn a_bad_description_is_refused_with_its_cause() {
 
 #[test]
 fn every_dtype_goes_out_and_comes_back_in_both_forms() {
-    let (device, other) = (cpu(), cpu());
+    let device = cpu();
+    let other = cpu();
     for (&dtype, is_legacy) in DType::ALL.iter().flat_map(|dtype| [(dtype, false), (dtype, true)]) {
         let bytes = noise(3 * dtype.bits(), 1);
         let tensor = device.upload_bytes(&bytes, dtype, [3, 8]).wait().unwrap();

@@ -35,7 +35,8 @@ fn first(tensor: &Tensor) -> Result<u32> {
 
 /// Increments each of two variables, one step each.
 fn increment_both() -> Computation {
-    let (mut builder, increment) = (Computation::builder(), increment());
+    let mut builder = Computation::builder();
+    let increment = increment();
     for _ in 0..2 {
         let variable = builder.variable();
         let value = builder.value_of(variable);
@@ -46,10 +47,11 @@ fn increment_both() -> Computation {
 
 #[test]
 fn a_failed_update_poisons_its_variable_until_it_is_assigned() {
-    let (rig, increment) = (Rig::new(Options::new()), increment());
+    let rig = Rig::new(Options::new());
+    let increment = increment();
     let panics = Kernel::new("panics").with(cpu::Source::new(|_| panic!("the user's own fault")));
-    let (variable, other) =
-        (Variable::new(zeros(&rig.device, 4)), rig.device.create_stream().unwrap());
+    let variable = Variable::new(zeros(&rig.device, 4));
+    let other = rig.device.create_stream().unwrap();
     let gate = rig.hold(Call::Launch);
     rig.device.launch(&panics).update(&variable).wait().unwrap();
     rig.device.launch(&increment).update(&variable).wait().unwrap();
@@ -117,8 +119,8 @@ fn a_write_waits_for_a_committed_run_that_has_yet_to_read() {
     builder.step(&increment(), 1).update(donor);
     let copied = builder.step(&copy, 1).input(donor).output(DType::U32, [MIB / 4]);
     let computation = builder.build(copied).unwrap();
-    let (_in_the_way, mut tensor) =
-        (zeros(&rig.device, MIB), zeros(&rig.device, MIB).try_into_mut().unwrap());
+    let _in_the_way = zeros(&rig.device, MIB);
+    let mut tensor = zeros(&rig.device, MIB).try_into_mut().unwrap();
     let gate = rig.hold(Call::ToHost);
     let results = rig.device.run(&computation).write(&mut tensor).wait().unwrap();
     let mut write = tensor.write_bytes(0, &[9; 4]);
@@ -182,10 +184,8 @@ fn only_an_allocator_that_tolerates_it_is_freed_early() {
         };
         // SAFETY: the CPU's streams use any host memory.
         unsafe { registry.register_allocator(PlatformId::CPU, MemoryKind::Device, adapt) }.unwrap();
-        let (device, gate) = (
-            registry.open(Options::new().device("cpu")).wait().unwrap(),
-            Arc::new(Signal::default()),
-        );
+        let device = registry.open(Options::new().device("cpu")).wait().unwrap();
+        let gate = Arc::new(Signal::default());
         let held = gate.clone();
         let waits = Kernel::new("waits").with(cpu::Source::new(move |_| {
             held.block();
@@ -201,7 +201,8 @@ fn only_an_allocator_that_tolerates_it_is_freed_early() {
 #[test]
 fn a_copy_that_was_under_way_does_not_revive_a_failed_run() {
     let rig = Rig::new(Options::new().budget(2 * MIB));
-    let (mut builder, increment) = (Computation::builder(), increment());
+    let mut builder = Computation::builder();
+    let increment = increment();
     let variable = builder.variable();
     let value = builder.value_of(variable);
     builder.step(&increment, 1).update(value);
@@ -210,8 +211,10 @@ fn a_copy_that_was_under_way_does_not_revive_a_failed_run() {
     let computation = builder.build(Tree::Tuple(Vec::new())).unwrap();
 
     // The second step waits for another tensor to leave, and fails while the variable leaves too.
-    let (_other, variable) = (zeros(&rig.device, MIB), Variable::new(zeros(&rig.device, MIB)));
-    let (saving, stepping) = (rig.hold(Call::ToHost), rig.hold(Call::Launch));
+    let _other = zeros(&rig.device, MIB);
+    let variable = Variable::new(zeros(&rig.device, MIB));
+    let saving = rig.hold(Call::ToHost);
+    let stepping = rig.hold(Call::Launch);
     rig.device.run(&computation).variable(&variable).wait().unwrap();
     let half_done = variable.read().unwrap();
     let leaving = half_done.evict();

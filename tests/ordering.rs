@@ -26,7 +26,8 @@ fn a_download_waits_for_the_write_and_holds_up_no_other() {
         (noisy(&rig.device, MIB, 1), noisy(&rig.device, MIB, 2));
     let gate = rig.hold(Call::OnDevice);
     let copy = source.copy().wait().unwrap().freeze();
-    let (mut download, mut swap) = (copy.to_bytes(), copy.swap_out());
+    let mut download = copy.to_bytes();
+    let mut swap = copy.swap_out();
     assert_waits(&mut download);
     assert_waits(&mut swap);
     assert!(other.to_bytes().wait().unwrap() == other_bytes);
@@ -38,7 +39,8 @@ fn a_download_waits_for_the_write_and_holds_up_no_other() {
 #[test]
 fn work_on_the_device_waits_for_the_upload_and_the_source_may_change() {
     let rig = Rig::new(Options::new());
-    let (mut source, original) = (noise(MIB, 1), noise(MIB, 1));
+    let mut source = noise(MIB, 1);
+    let original = noise(MIB, 1);
     let gate = rig.hold(Call::ToDevice);
     let tensor = rig.device.upload(&source, [MIB]).wait().unwrap();
     source.fill(0);
@@ -72,7 +74,8 @@ fn a_write_waits_for_earlier_readers() {
     let (source, bytes) = noisy(&rig.device, MIB, 1);
     let gate = rig.hold(Call::OnDevice);
     let copy = source.copy().wait().unwrap().freeze();
-    let (mut source, next) = (source.try_into_mut().unwrap(), noise(MIB, 2));
+    let mut source = source.try_into_mut().unwrap();
+    let next = noise(MIB, 2);
     let mut write = source.write(&next);
     assert_waits(&mut write);
     drop(gate);

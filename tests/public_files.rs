@@ -23,13 +23,14 @@ fn trials(folder: &Path) -> Vec<Trial> {
         std::fs::read(folder.join("expected.json")).expect("the folder has an expected.json");
     let files: Map<String, Value> = serde_json::from_slice(&list).unwrap();
     assert!(!files.is_empty(), "expected.json lists no file");
-    let (required, mut trials) =
-        (std::env::var("TENSORFERRY_REQUIRE").unwrap_or_default(), Vec::new());
+    let required = std::env::var("TENSORFERRY_REQUIRE").unwrap_or_default();
+    let mut trials = Vec::new();
     for platform in PlatformId::BUILT_IN.iter().map(|id| id.name()) {
         match tensorferry::open(Options::new().device(platform)).wait() {
             Ok(device) => trials.extend(files.iter().map(|(name, expected)| {
-                let (device, path, expected) =
-                    (device.clone(), folder.join(name), expected.clone());
+                let device = device.clone();
+                let path = folder.join(name);
+                let expected = expected.clone();
                 Trial::test(format!("{platform}::{name}"), move || check(&device, &path, &expected))
             })),
             Err(error) if required.split(',').any(|name| name.trim() == platform) => {
@@ -52,9 +53,11 @@ fn check(device: &Device, path: &Path, expected: &Value) -> Result<(), Failed> {
         assert!(message.contains(cause) && message.contains(&*path.to_string_lossy()), "{message}");
         return Ok(());
     }
-    let (checkpoint, mut tensors) = (opened?, Map::new());
+    let checkpoint = opened?;
+    let mut tensors = Map::new();
     for (name, tensor) in checkpoint.load(device).wait()? {
-        let (dtype, shape) = (tensor.dtype().name(), tensor.shape().dims());
+        let dtype = tensor.dtype().name();
+        let shape = tensor.shape().dims();
         let crc32c = format!("{:08x}", tensor.checksum().wait()?);
         tensors.insert(name, json!({"dtype": dtype, "shape": shape, "crc32c": crc32c}));
     }

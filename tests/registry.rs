@@ -140,7 +140,8 @@ fn an_allocator_of_ones_own_serves_a_built_in_platform() {
 
 #[test]
 fn auto_takes_cuda_then_hardware_wgpu_then_the_cpu_and_says_why() {
-    let (card, software) = (Has::A(DeviceKind::Hardware), Has::A(DeviceKind::Software));
+    let card = Has::A(DeviceKind::Hardware);
+    let software = Has::A(DeviceKind::Software);
     let cases: [(_, _, _, &[&str]); 4] = [
         (card, card, "cuda:0", &[]),
         (Has::NoDriver, card, "wgpu:0", &["cuda: no driver"]),
@@ -172,7 +173,8 @@ fn auto_takes_cuda_then_hardware_wgpu_then_the_cpu_and_says_why() {
 fn budgets_follow_the_device_and_bad_ones_are_refused() {
     let open = |options: Options| tensorferry::open(options.device(CPU)).wait();
     let device = open(Options::new()).unwrap();
-    let (default, total) = (device.stats().budget.unwrap(), device.memory().unwrap().total);
+    let default = device.stats().budget.unwrap();
+    let total = device.memory().unwrap().total;
     assert!(0 < default && default <= total / 2);
     let tenth = open(Options::new().budget("10%".parse::<Budget>().unwrap())).unwrap();
     assert!(tenth.stats().budget.unwrap() <= total / 10);

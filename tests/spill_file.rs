@@ -123,7 +123,8 @@ fn a_full_disk_leaves_every_tensor_readable() {
     limit_files_to(4 * MIB + MIB / 2);
     let device = open(folder.as_ref());
     let tensors = eight_tensors(&device);
-    let (bytes, words) = (noise(MIB, 9), ["could not write", "spill file"]);
+    let bytes = noise(MIB, 9);
+    let words = ["could not write", "spill file"];
     assert_fails(device.upload(&bytes, [MIB]).wait(), ErrorKind::Io, &words);
     assert_fails(device.load(&bytes[..], DType::U8, [MIB]).wait(), ErrorKind::Io, &words);
     assert_fails(device.sleep().wait(), ErrorKind::Io, &words);

@@ -48,7 +48,8 @@ fn a_swap_in_does_not_wait_for_a_swap_out_nor_the_reverse() {
     drop(gate);
     leaving.wait().unwrap();
 
-    let (third, gate) = (noisy(&rig.device, MIB, 3).0, rig.hold(Call::ToDevice));
+    let third = noisy(&rig.device, MIB, 3).0;
+    let gate = rig.hold(Call::ToDevice);
     let arriving = first.prefetch();
     third.evict().wait().unwrap();
     drop(gate);

@@ -15,16 +15,20 @@ pub fn test_kernels() -> Vec<Kernel> {
 }
 
 fn axpy(call: &Call<'_>) -> Result<()> {
-    let (x, y, out) = (call.input::<u32>(0)?, call.input::<u32>(1)?, call.output::<u32>(2)?);
-    let (a, count) = (call.scalar::<u32>(3)?, call.scalar::<u32>(4)?);
+    let x = call.input::<u32>(0)?;
+    let y = call.input::<u32>(1)?;
+    let out = call.output::<u32>(2)?;
+    let a = call.scalar::<u32>(3)?;
+    let count = call.scalar::<u32>(4)?;
     (0..count as usize)
         .for_each(|index| out[index] = a.wrapping_mul(x[index]).wrapping_add(y[index]));
     Ok(())
 }
 
 fn add(call: &Call<'_>) -> Result<()> {
-    let (values, amount, count) =
-        (call.output::<u32>(0)?, call.scalar::<u32>(1)?, call.scalar::<u32>(2)?);
+    let values = call.output::<u32>(0)?;
+    let amount = call.scalar::<u32>(1)?;
+    let count = call.scalar::<u32>(2)?;
     values[..count as usize].iter_mut().for_each(|value| *value = value.wrapping_add(amount));
     Ok(())
 }

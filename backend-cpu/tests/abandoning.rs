@@ -39,13 +39,18 @@ impl Scene {
         let filled = |value: u32| device.upload(vec![value; WORDS as usize], [WORDS]).wait();
         let tuple = device.lay_out(&Tree::tuple([device.zeros(DType::U8, [4]).wait()?])).wait()?;
         let unified = device.alloc_unified(DType::U32, [4], 4).wait()?;
-        let (evicted, writable, variable) = (filled(2)?, filled(3)?.copy().wait()?, filled(4)?);
+        let evicted = filled(2)?;
+        let writable = filled(3)?.copy().wait()?;
+        let variable = filled(4)?;
         let host = evicted.swap_out().wait()?;
         let _filler = (0..6).map(filled).collect::<Result<_>>()?;
-        let (source, slow) = (filled(1)?, kernel("slow_copy"));
+        let source = filled(1)?;
+        let slow = kernel("slow_copy");
         let launch = device.launch(&slow).input(&source).output(DType::U32, [WORDS]);
         let [busy] = launch.scalar(WORDS).scalar(1000u32).wait()?;
-        let (device, twin, variable) = (device.clone(), twin.clone(), Variable::new(variable));
+        let device = device.clone();
+        let twin = twin.clone();
+        let variable = Variable::new(variable);
         let buffer = vec![5; WORDS as usize];
         Ok(Self {
             device,
@@ -111,7 +116,8 @@ type Start = fn(&mut Scene, Abandon) -> bool;
 
 fn two_steps() -> Computation {
     let mut builder = Computation::builder();
-    let (variable, input) = (builder.variable(), builder.input());
+    let variable = builder.variable();
+    let input = builder.input();
     let value = builder.value_of(variable);
     builder.step(&kernel("add"), 1).update(value).scalar(1u32).scalar(WORDS);
     let mut step = builder.step(&kernel("slow_copy"), 1);

@@ -8,7 +8,8 @@ use tensorferry_conformance::{Case, Outcome, Subject, cases};
 use tensorferry_core::{Options, Registry};
 
 fn run(case: Case, options: StrictOptions) -> Result<Completion, Failed> {
-    let (card, mut registry) = (Strict::new(options), Registry::new());
+    let card = Strict::new(options);
+    let mut registry = Registry::new();
     card.register(&mut registry)?;
     let subject = pollster::block_on(Subject::new(registry, Options::new()))?;
     let outcome = case.run_blocking(&subject.kernels(test_kernels()));

@@ -24,7 +24,8 @@ const BUDGET: u64 = 8 * MIB;
 /// Runs `misuse` on plain and strict devices, and then shows that all of the device is still usable.
 fn survives(misuse: fn(&Device)) {
     ending(move || {
-        let (card, options) = (Strict::new(StrictOptions::new()), Options::new().budget(BUDGET));
+        let card = Strict::new(StrictOptions::new());
+        let options = Options::new().budget(BUDGET);
         for device in
             plain_devices(&options).into_iter().chain([card.open(options).wait().unwrap()])
         {
@@ -37,7 +38,8 @@ fn survives(misuse: fn(&Device)) {
 
 fn assert_works(device: &Device) {
     drop(device.sync_all().wait());
-    let (count, slow) = ((BUDGET / 8) as u32, kernel("slow_copy"));
+    let count = (BUDGET / 8) as u32;
+    let slow = kernel("slow_copy");
     let x = device.upload(vec![3u32; count as usize], [count]).wait().unwrap();
     let launch = device.launch(&slow).input(&x).output(DType::U32, [count]);
     let [copy] = launch.scalar(count).scalar(2000u32).wait().unwrap();
@@ -114,8 +116,8 @@ fn a_kernel_drops_the_last_handle_of_its_device() {
     ending(|| {
         let [device, _] = plain_devices(&Options::new());
         let (open_gate, gate) = mpsc::channel::<()>();
-        let (last, executor) =
-            (Mutex::new((gate, Some(device.clone()))), Arc::downgrade(device.executor()));
+        let last = Mutex::new((gate, Some(device.clone())));
+        let executor = Arc::downgrade(device.executor());
         let (closed, on_close) = mpsc::channel();
         let closing = Kernel::new("closing").with(Closure::new(move |_| {
             let (gate, device) = &mut *last.lock().unwrap();
@@ -187,7 +189,8 @@ fn deleters_that_block_hold_up_neither_transfers_nor_closing() {
             Ok(())
         }));
         for _ in 0..3 {
-            let (lock, sender) = (lock.clone(), sender.clone());
+            let lock = lock.clone();
+            let sender = sender.clone();
             let deleter = move || sender.send(lock.lock().is_ok()).unwrap();
             let region = HostAllocator::new("test").allocate(4096).unwrap().with_deleter(deleter);
             // SAFETY: the CPU's streams use any host memory, and nothing else has this.
@@ -223,7 +226,8 @@ fn a_waker_panics() {
                 .output(DType::U8, [1])
                 .wait()
                 .unwrap();
-            let (mut ready, mut swapped) = (pin!(x.ready()), pin!(x.swap_out()));
+            let mut ready = pin!(x.ready());
+            let mut swapped = pin!(x.swap_out());
             let waker = Waker::from(Arc::new(Panicking));
             assert!(ready.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
             assert!(swapped.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
@@ -255,7 +259,8 @@ fn an_allocator_or_a_transfer_manager_panics() {
         }
     }
     ending(|| {
-        let (id, mut registry) = (PlatformId::CPU, Registry::new());
+        let id = PlatformId::CPU;
+        let mut registry = Registry::new();
         tensorferry_backend_cpu::register(&mut registry).unwrap();
         registry.unregister_allocator(id, MemoryKind::Device);
         registry.unregister_transfer_manager(id);

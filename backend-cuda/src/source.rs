@@ -30,7 +30,9 @@ impl Source {
         entry: impl Into<String>,
         threads: impl IntoGrid,
     ) -> Self {
-        let (code, entry, threads) = (code.into(), entry.into(), threads.into_grid());
+        let code = code.into();
+        let entry = entry.into();
+        let threads = threads.into_grid();
         Self { code, is_ptx: false, entry, threads, shared_memory: 0, options: Vec::new() }
     }
 

@@ -83,7 +83,8 @@ impl<'a> Bindings<'a> {
 
     pub fn entries(&self) -> impl Iterator<Item = BindGroupEntry<'_>> {
         self.0.iter().map(|Bound { binding, buffer, offset, size }| {
-            let (offset, size) = (*offset, wgpu::BufferSize::new(*size));
+            let offset = *offset;
+            let size = wgpu::BufferSize::new(*size);
             let range = wgpu::BufferBinding { buffer, offset, size };
             BindGroupEntry { binding: binding.index, resource: BindingResource::Buffer(range) }
         })

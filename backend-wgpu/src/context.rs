@@ -23,7 +23,8 @@ impl Context {
     pub const GRANULARITY: u64 = 4096;
 
     pub async fn open(adapter: &wgpu::Adapter) -> Result<Arc<Self>> {
-        let (info, limits) = (adapter.get_info(), adapter.limits());
+        let info = adapter.get_info();
+        let limits = adapter.limits();
         let descriptor = wgpu::DeviceDescriptor {
             label: Some("tensorferry"),
             required_limits: limits.clone(),
@@ -53,7 +54,8 @@ impl Context {
 
     #[cfg(feature = "wgpu-31")]
     pub fn shared(device: wgpu::Device, queue: wgpu::Queue) -> Arc<Self> {
-        let (limits, device_type) = (device.limits(), device.adapter_info().device_type);
+        let limits = device.limits();
+        let device_type = device.adapter_info().device_type;
         Arc::new(Self { device, queue, limits, device_type, is_shared: true, lost: Arc::default() })
     }
 

@@ -40,7 +40,8 @@ impl Event for WgpuEvent {
 
     fn block(&self) {
         while self.unfinished().is_some() && self.context.check_alive().is_ok() {
-            let (submission_index, timeout) = (self.submission.clone(), Some(WAIT_SLICE));
+            let submission_index = self.submission.clone();
+            let timeout = Some(WAIT_SLICE);
             self.context.poll(wgpu::PollType::Wait { submission_index, timeout });
             std::thread::yield_now();
         }

@@ -36,8 +36,8 @@ pub(crate) struct WgpuProgram {
 impl WgpuProgram {
     pub fn compile(context: Arc<Context>, source: &Source) -> Result<Self> {
         let reflection = Reflection::of(source)?;
-        let (count, limit) =
-            (reflection.storage.len(), context.limits.max_storage_buffers_per_shader_stage);
+        let count = reflection.storage.len();
+        let limit = context.limits.max_storage_buffers_per_shader_stage;
         if count > limit as usize {
             return Err(refusal(format!(
                 "it binds {count} tensors, above the device's limit of {limit}"

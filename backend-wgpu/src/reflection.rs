@@ -40,13 +40,14 @@ impl Reflection {
             entry.ok_or_else(|| failed(format!("there is no entry point {:?}", source.entry)))?,
         );
 
-        let (mut storage, mut uniform) = (Vec::new(), None);
+        let mut storage = Vec::new();
+        let mut uniform = None;
         for (handle, variable) in module.global_variables.iter() {
             let Some(binding) = variable.binding.filter(|_| !uses[handle].is_empty()) else {
                 continue;
             };
-            let (index, size) =
-                (binding.binding, u64::from(module.types[variable.ty].inner.size(module.to_ctx())));
+            let index = binding.binding;
+            let size = u64::from(module.types[variable.ty].inner.size(module.to_ctx()));
             match variable.space {
                 AddressSpace::Storage { access } if binding.group == 0 => {
                     storage.push(StorageBinding {
@@ -109,7 +110,8 @@ impl Reflection {
         }
         let Some(uniform) = &self.uniform else { return Ok(()) };
         if uniform.index as usize != tensors.len() {
-            let (index, count) = (uniform.index, tensors.len());
+            let index = uniform.index;
+            let count = tensors.len();
             return Err(refusal(format!(
                 "the uniform is binding {index}, but must follow the {count} tensor arguments"
             )));

@@ -44,7 +44,8 @@ impl Shaders {
     ) -> Result<()> {
         for piece in pieces(context, src.size()) {
             let size = piece.end - piece.start;
-            let (src, dst) = (src.part(piece.start, size), dst.part(piece.start, size));
+            let src = src.part(piece.start, size);
+            let dst = dst.part(piece.start, size);
             let parameters = [src.offset() % ALIGNMENT, dst.offset() % ALIGNMENT, size]
                 .map(|value| value as u32);
             let groups = size.div_ceil(16 * THREADS).min(MAX_GROUPS);

@@ -77,10 +77,8 @@ impl Recording<'_> {
             });
         }
         let ordinary = copies.iter().filter(|(src, _)| buffer_of(src).is_none());
-        let (size, usage) = (
-            ordinary.map(|(src, _)| src.size()).sum(),
-            BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC,
-        );
+        let size = ordinary.map(|(src, _)| src.size()).sum();
+        let usage = BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC;
         let bounce = (size > 0).then(|| create_buffer(self.context, size, usage));
         let mut view = bounce
             .as_ref()
@@ -143,13 +141,15 @@ impl Recording<'_> {
         }
         let bounce =
             create_buffer(self.context, size, BufferUsages::MAP_READ | BufferUsages::COPY_DST);
-        let (mut targets, mut filled) = (Vec::new(), 0);
+        let mut targets = Vec::new();
+        let mut filled = 0;
         for &(src, offset, dst) in ordinary() {
             self.encoder.copy_buffer_to_buffer(src, offset, &bounce, filled, dst.size());
             targets.push((filled as usize, dst.clone()));
             filled += dst.size();
         }
-        let (copied, mapped) = (Unanswered(Arc::default()), bounce.clone());
+        let copied = Unanswered(Arc::default());
+        let mapped = bounce.clone();
         self.parts.push(copied.0.clone());
         self.encoder.map_buffer_on_submit(&bounce, wgpu::MapMode::Read, .., move |outcome| {
             let view =
@@ -213,7 +213,8 @@ unsafe impl Stream for WgpuStream {
 
     unsafe fn copy_on_device(&mut self, src: &Span, dst: &Span) -> Result<()> {
         self.submit(|Recording { context, shaders, encoder, .. }| {
-            let (from, to) = (device_buffer_of(src)?, device_buffer_of(dst)?);
+            let from = device_buffer_of(src)?;
+            let to = device_buffer_of(dst)?;
             if from == to
                 || !(src.offset() | dst.offset() | src.size()).is_multiple_of(COPY_ALIGNMENT)
             {
@@ -245,7 +246,8 @@ unsafe impl Stream for WgpuStream {
         grid: [u32; 3],
         arguments: &[Argument],
     ) -> Result<()> {
-        let (program, mut scratch) = (program.downcast::<WgpuProgram>()?, Vec::new());
+        let program = program.downcast::<WgpuProgram>()?;
+        let mut scratch = Vec::new();
         let submitted = self.submit(|Recording { encoder, parts, .. }| {
             parts.extend(program.record(encoder, &mut scratch, grid, arguments)?);
             Ok(())
@@ -260,7 +262,8 @@ unsafe impl Stream for WgpuStream {
     }
 
     fn signal(&mut self) -> Arc<dyn Event> {
-        let (mut parts, done) = (std::mem::take(&mut self.parts), Unanswered(Arc::default()));
+        let mut parts = std::mem::take(&mut self.parts);
+        let done = Unanswered(Arc::default());
         parts.push(done.0.clone());
         self.context.queue.on_submitted_work_done(move || done.0.finish(Ok(())));
         Arc::new(WgpuEvent {

@@ -30,7 +30,8 @@ pub fn open(
     queue: &wgpu::Queue,
     options: Options,
 ) -> Completion<'static, Device> {
-    let (context, mut registry) = (Context::shared(device.clone(), queue.clone()), Registry::new());
+    let context = Context::shared(device.clone(), queue.clone());
+    let mut registry = Registry::new();
     Completion::new(async move {
         // Limits do not tell: a GL 3.3 device has nonzero ones, and no compute shaders.
         let source = wgpu::ShaderSource::Wgsl("@compute @workgroup_size(1) fn main() {}".into());

@@ -21,7 +21,8 @@ impl App {
     fn new(adapter: &wgpu::Adapter) -> Self {
         let (gpu, queue) = pollster::block_on(adapter.request_device(&Default::default())).unwrap();
         let heard = Arc::new(Mutex::new(Vec::new()));
-        let (errors, losses) = (heard.clone(), heard.clone());
+        let errors = heard.clone();
+        let losses = heard.clone();
         gpu.on_uncaptured_error(Arc::new(move |error| {
             errors.lock().unwrap().push(error.to_string())
         }));
@@ -61,11 +62,12 @@ const ADOPTABLE: BufferUsages =
     BufferUsages::STORAGE.union(BufferUsages::COPY_SRC).union(BufferUsages::COPY_DST);
 
 fn lent_neighbours_are_separate_buffers_and_keep_their_order(app: &App) {
-    let (device, stream) = (&app.device, app.device.stream());
+    let device = &app.device;
+    let stream = app.device.stream();
     let source = app.plus(device.upload([1u32, 2, 3], [3]).wait().unwrap(), 10);
     let mut target = device.alloc(DType::U32, [3]).wait().unwrap();
-    let (from, to) =
-        (source.lend(&stream).wait().unwrap(), target.lend_mut(&stream).wait().unwrap());
+    let from = source.lend(&stream).wait().unwrap();
+    let to = target.lend_mut(&stream).wait().unwrap();
     let slices = [&from, &to].map(|loan| wgpu_31::buffer(loan).unwrap());
     assert!(slices.iter().all(|slice| slice.offset() == 0 && slice.size() == 12));
     // wgpu refuses a copy within one buffer.
@@ -138,7 +140,8 @@ fn the_applications_callbacks_may_drop_tensors_or_panic(app: &App) {
     let (stream, (sender, receiver)) = (app.device.stream(), mpsc::channel());
     for round in 0..20 {
         let tensor = app.device.upload([round; 1000], [1000]).wait().unwrap();
-        let (held, sender) = ((tensor.lease().wait(), tensor.lend(&stream).wait()), sender.clone());
+        let held = (tensor.lease().wait(), tensor.lend(&stream).wait());
+        let sender = sender.clone();
         app.queue.on_submitted_work_done(move || {
             drop(held);
             sender.send(()).unwrap();
@@ -156,8 +159,10 @@ fn the_applications_callbacks_may_drop_tensors_or_panic(app: &App) {
 fn a_large_upload_lets_frames_through(app: &App) {
     let options = Options::new().staging_budget(MIB).copy_threads(1);
     let device = wgpu_31::open(&app.gpu, &app.queue, options).wait().unwrap();
-    let (bytes, frame) = (vec![7u8; 250 << 20], [(); 2].map(|()| app.buffer(4, ADOPTABLE)));
-    let (mut upload, mut frames) = (device.upload(&bytes, [bytes.len()]), 0);
+    let bytes = vec![7u8; 250 << 20];
+    let frame = [(); 2].map(|()| app.buffer(4, ADOPTABLE));
+    let mut upload = device.upload(&bytes, [bytes.len()]);
+    let mut frames = 0;
     while pollster::block_on(poll_once(&mut upload)).is_none() {
         app.copy(&frame[0], &frame[1], 4);
         app.gpu.poll(wgpu::PollType::wait_indefinitely()).unwrap();

@@ -124,7 +124,8 @@ impl Arguments {
         device.start_trace();
         save()?;
         device.start_trace();
-        let (outcome, saved) = (work(), save());
+        let outcome = work();
+        let saved = save();
         outcome.and_then(|made| Ok(saved.map(|()| made)?))
     }
 }

@@ -39,7 +39,8 @@ fn write_tensors(file: &mut impl Write) -> io::Result<()> {
                 .map(|(name, dtype, shape)| (format!("layers.{index}.{name}"), dtype, shape)),
         );
     }
-    let (mut header, mut end) = (Map::new(), 0);
+    let mut header = Map::new();
+    let mut end = 0;
     for (name, dtype, shape) in tensors {
         let start = end;
         end += shape.iter().product::<u64>() * dtype.bits() / 8;
@@ -51,7 +52,8 @@ fn write_tensors(file: &mut impl Write) -> io::Result<()> {
     let header = serde_json::to_vec(&header)?;
     file.write_all(&(header.len() as u64).to_le_bytes())?;
     file.write_all(&header)?;
-    let (mut random, mut buffer) = (fastrand::Rng::with_seed(0), vec![0; 1 << 20]);
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut buffer = vec![0; 1 << 20];
     for start in (0..end).step_by(buffer.len()) {
         random.fill(&mut buffer);
         file.write_all(&buffer[..buffer.len().min((end - start) as usize)])?;

@@ -65,6 +65,20 @@ fn a_tensor_keeps_its_checksum_through_every_format() {
 }
 
 #[test]
+fn an_attached_file_is_read_on_use_and_never_spilled() {
+    let folder = Folder::new();
+    let [model, spill] = ["model.safetensors", ""].map(|name| folder.path(name));
+    let budgets = ["--budget", "512KiB", "--host-budget", "256KiB", "--spill-dir", &spill];
+    let stream = |flags: &[&str]| {
+        report(&[&["stream", &model, "--device", "cpu"], &budgets[..], flags].concat(), &[])
+    };
+    let attached = stream(&["--attach"]);
+    assert_eq!(attached["verified"], true);
+    assert_eq!([&attached["load"]["bytes_to_device"], &attached["spilled_bytes"]], [0, 0]);
+    assert_eq!(stream(&[])["spilled_bytes"], 1_000_000);
+}
+
+#[test]
 fn metadata_is_kept_or_its_loss_is_told() {
     let folder = Folder::new();
     let [model, copy, archive] =
@@ -82,7 +96,8 @@ fn metadata_is_kept_or_its_loss_is_told() {
 
 #[test]
 fn every_command_tells_what_it_skips_with_the_name_escaped() {
-    let (folder, name) = (Folder::new(), "a\u{1b}[2J\u{9b}\u{202e}");
+    let folder = Folder::new();
+    let name = "a\u{1b}[2J\u{9b}\u{202e}";
     let [index, out] = ["set.index.json", "out.safetensors"].map(|it| folder.path(it));
     folder.write("shard", name);
     fs::write(&index, r#"{"weight_map": {"digits": "shard"}}"#).unwrap();

@@ -42,7 +42,8 @@ macro_rules! ensure {
 
 macro_rules! ensure_eq {
     ($actual:expr, $expected:expr $(,)?) => {{
-        let (actual, expected) = (&$actual, &$expected);
+        let actual = &$actual;
+        let expected = &$expected;
         if actual != expected {
             return Err($crate::check::failure(format!(
                 "{} is {actual:?}, not {expected:?}",
@@ -92,7 +93,8 @@ pub(crate) fn same_bytes(actual: &[u8], expected: &[u8]) -> Verdict {
     }
     let at =
         actual.iter().zip(expected).take_while(|(actual, expected)| actual == expected).count();
-    let (got, wanted) = (actual.get(at), expected.get(at));
+    let got = actual.get(at);
+    let wanted = expected.get(at);
     Err(failure(format!("byte {at} of {} is {got:?}, not {wanted:?}", expected.len())))
 }
 
@@ -185,7 +187,8 @@ pub(crate) async fn slow_copy(
 
 /// Has a kernel add `amount` to each element of a tensor of `u32`s.
 pub(crate) async fn add(subject: &crate::Subject, tensor: &mut Tensor, amount: u32) -> Verdict {
-    let (device, count) = (tensor.device().clone(), (tensor.byte_len() / 4) as u32);
+    let device = tensor.device().clone();
+    let count = (tensor.byte_len() / 4) as u32;
     let launch = device.launch(subject.kernel("add")?).donate(tensor);
     let [] = launch.scalar(amount).scalar(count).grid(64).await?;
     Ok(())

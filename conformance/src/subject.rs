@@ -18,7 +18,8 @@ pub struct Subject {
 impl Subject {
     /// Opens the device that `options` select.
     pub async fn new(registry: Registry, options: Options) -> Result<Self> {
-        let (device, timeout) = (registry.open(options).await?, Duration::from_secs(120));
+        let device = registry.open(options).await?;
+        let timeout = Duration::from_secs(120);
         Ok(Self { device, registry, kernels: Vec::new(), pooling: true, timeout })
     }
 

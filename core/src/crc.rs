@@ -17,7 +17,8 @@ pub fn crc32c_combine(first: u32, second: u32, second_len: u64) -> u32 {
 }
 
 const fn multiply(a: u32, mut b: u32) -> u32 {
-    let (mut product, mut bit) = (0, 0);
+    let mut product = 0;
+    let mut bit = 0;
     while bit < 32 {
         product ^= b & 0u32.wrapping_sub((a >> (31 - bit)) & 1);
         b = (b >> 1) ^ (POLYNOMIAL & 0u32.wrapping_sub(b & 1));
@@ -117,7 +118,8 @@ mod tests {
         #[test]
         fn pieces_give_the_whole(data in prop::collection::vec(any::<u8>(), 65..300), cut in 1..5usize) {
             let (first, second) = data.split_at(cut * 16);
-            let (cut, total) = (first.len() as u64, data.len() as u64);
+            let cut = first.len() as u64;
+            let total = data.len() as u64;
             let planned = run_as_a_kernel_would(first, CrcPlan::new(0..cut, total, 1))
                 ^ run_as_a_kernel_would(second, CrcPlan::new(cut..total, total, 1));
             prop_assert_eq!(planned, crc32c(&data));

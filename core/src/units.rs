@@ -23,7 +23,8 @@ impl fmt::Display for ByteSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
         let power = self.0.max(1).ilog2() / 10;
-        let (unit, name) = (1u64 << (10 * power), UNITS[power as usize]);
+        let unit = 1u64 << (10 * power);
+        let name = UNITS[power as usize];
         if self.0.is_multiple_of(unit) {
             f.pad(&format!("{} {name}", self.0 / unit))
         } else {

@@ -69,21 +69,24 @@ fn widen(call: &Call<'_>) -> Result<()> {
 }
 
 fn rms_norm(call: &Call<'_>) -> Result<()> {
-    let (weights, x) = (call.input(0)?, call.input::<f32>(1)?);
+    let weights = call.input(0)?;
+    let x = call.input::<f32>(1)?;
     let mean_square = x.iter().map(|x| x * x).sum::<f32>() / x.len() as f32;
     let norm = (mean_square + call.scalar::<f32>(4)?).sqrt();
     fill(call, 2, |i, _| widened(weights[i]) * x[i] / norm)
 }
 
 fn matvec(call: &Call<'_>) -> Result<()> {
-    let (weights, x) = (call.input(0)?, call.input::<f32>(1)?);
+    let weights = call.input(0)?;
+    let x = call.input::<f32>(1)?;
     fill(call, 2, |i, _| {
         weights[i * x.len()..].iter().zip(x).map(|(&weight, x)| widened(weight) * x).sum()
     })
 }
 
 fn rotate(call: &Call<'_>) -> Result<()> {
-    let (turns, x) = (call.input::<f32>(0)?, call.input::<f32>(1)?);
+    let turns = call.input::<f32>(0)?;
+    let x = call.input::<f32>(1)?;
     let half = turns.len() / 2;
     fill(call, 2, |i, _| {
         let other = if i % turns.len() < half { -x[i + half] } else { x[i - half] };
@@ -98,10 +101,12 @@ fn append(call: &Call<'_>) -> Result<()> {
 }
 
 fn score(call: &Call<'_>) -> Result<()> {
-    let (queries, keys) = (call.input::<f32>(0)?, call.input::<f32>(1)?);
+    let queries = call.input::<f32>(0)?;
+    let keys = call.input::<f32>(1)?;
     let [head_size, group, cache_width, cache_length] = sizes(call, 4)?;
     fill(call, 2, |i, _| {
-        let (head, seen) = (i / cache_length, i % cache_length);
+        let head = i / cache_length;
+        let seen = i % cache_length;
         let key = &keys[seen * cache_width + head / group * head_size..][..head_size];
         let product: f32 =
             key.iter().zip(&queries[head * head_size..]).map(|(key, query)| key * query).sum();
@@ -110,10 +115,12 @@ fn score(call: &Call<'_>) -> Result<()> {
 }
 
 fn attend(call: &Call<'_>) -> Result<()> {
-    let (scores, values) = (call.input::<f32>(0)?, call.input::<f32>(1)?);
+    let scores = call.input::<f32>(0)?;
+    let values = call.input::<f32>(1)?;
     let [head_size, group, cache_width, cache_length, position] = sizes(call, 4)?;
     fill(call, 2, |i, _| {
-        let (head, column) = (i / head_size, i / head_size / group * head_size + i % head_size);
+        let head = i / head_size;
+        let column = i / head_size / group * head_size + i % head_size;
         let row = &scores[head * cache_length..][..=position];
         let highest = row.iter().copied().fold(f32::MIN, f32::max);
         let weights = row.iter().map(|score| (score - highest).exp());

@@ -54,7 +54,8 @@ fn generate(arguments: Arguments) -> Outcome<()> {
     let device =
         tensorferry::open(arguments.budget.into_iter().fold(options, Options::budget)).wait()?;
     let file = |name| hub::file(&arguments.model, name);
-    let (config, tokenizer) = (Config::read(&file("config.json")?)?, file("tokenizer.json")?);
+    let config = Config::read(&file("config.json")?)?;
+    let tokenizer = file("tokenizer.json")?;
     let tokenizer = Tokenizer::from_file(&tokenizer)
         .map_err(|error| format!("{}: {error}", tokenizer.display()))?;
     let prompt = tokenizer.encode(arguments.prompt, true)?;
@@ -65,7 +66,9 @@ fn generate(arguments: Arguments) -> Outcome<()> {
     let start = Instant::now();
     earlier.iter().try_for_each(|&token| model.next(token).map(drop))?;
     let mut logits_file = arguments.logits.map(std::fs::File::create).transpose()?;
-    let (mut token, mut text, mut out) = (last, tokenizer.decode_stream(true), std::io::stdout());
+    let mut token = last;
+    let mut text = tokenizer.decode_stream(true);
+    let mut out = std::io::stdout();
     for _ in 0..arguments.tokens {
         let logits = model.next(token)?;
         if let Some(file) = &mut logits_file {

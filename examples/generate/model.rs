@@ -43,7 +43,9 @@ impl Model {
         }
         let weights = Checkpoint::open(weights)?.load(device).wait()?;
         let mut builder = Computation::builder();
-        let (embedding, turns, position) = (builder.input(), builder.input(), builder.scalar());
+        let embedding = builder.input();
+        let turns = builder.input();
+        let position = builder.scalar();
         // SAFETY: `Graph::weight` checks each weight against the sizes that the launches pass, and
         // `next` keeps the position within the caches.
         let kernels = &unsafe { Kernels::new() };
@@ -108,15 +110,18 @@ struct Graph<'a> {
 
 impl Graph<'_> {
     fn attention(&mut self, x: Slot, layer: &str) -> Outcome<()> {
-        let (config, kernels) = (self.config, self.kernels);
-        let (width, cache_width, head_size) =
-            (config.hidden_size, config.cache_width(), config.head_size());
+        let config = self.config;
+        let kernels = self.kernels;
+        let width = config.hidden_size;
+        let cache_width = config.cache_width();
+        let head_size = config.head_size();
         let normed = self.norm(x, &format!("{layer}.input_layernorm"))?;
         let mut project = |name, rows| {
             self.linear(normed, &format!("{layer}.self_attn.{name}_proj"), [rows, width])
         };
-        let (query, key, value) =
-            (project("q", width)?, project("k", cache_width)?, project("v", cache_width)?);
+        let query = project("q", width)?;
+        let key = project("k", cache_width)?;
+        let value = project("v", cache_width)?;
         let query = self.map(&kernels.rotate, &[self.turns, query], width, &[head_size.into()]);
         let key = self.map(&kernels.rotate, &[self.turns, key], cache_width, &[head_size.into()]);
         let [keys, values] = [key, value].map(|row| {
@@ -144,7 +149,8 @@ impl Graph<'_> {
     }
 
     fn feed_forward(&mut self, x: Slot, layer: &str) -> Outcome<()> {
-        let (width, inner) = (self.config.hidden_size, self.config.intermediate_size);
+        let width = self.config.hidden_size;
+        let inner = self.config.intermediate_size;
         let normed = self.norm(x, &format!("{layer}.post_attention_layernorm"))?;
         let gates = self.linear(normed, &format!("{layer}.mlp.gate_proj"), [inner, width])?;
         let hidden = self.linear(normed, &format!("{layer}.mlp.up_proj"), [inner, width])?;
@@ -155,7 +161,8 @@ impl Graph<'_> {
     }
 
     fn logits(&mut self, x: Slot, embeddings: &Tensor) -> Outcome<Vec<Slot>> {
-        let (vocabulary, width) = (self.config.vocab_size, self.config.hidden_size);
+        let vocabulary = self.config.vocab_size;
+        let width = self.config.hidden_size;
         let is_tied = !self.weights.contains_key("lm_head.weight");
         let head = if is_tied {
             embeddings.clone()

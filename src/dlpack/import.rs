@@ -18,7 +18,8 @@ pub fn import(mut managed: ManagedTensor, stream: &ComputeStream) -> Completion<
         if let Ok(Some(written)) = managed.1.get_mut().map(Option::take) {
             written.await?;
         }
-        let (device, found) = (stream.device(), Found::in_tensor(&managed)?);
+        let device = stream.device();
+        let found = Found::in_tensor(&managed)?;
         let Found { dtype, shape, size, address, place, .. } = found.clone();
         if size == 0 {
             return device.zeros(dtype, shape).await;
@@ -65,7 +66,8 @@ async fn copy_on_device(
     stream: &ComputeStream,
 ) -> Result<Tensor> {
     let mut copy = stream.device().alloc(dtype, shape).await?;
-    let (loan, src) = (copy.lend_mut(stream).await?, region.span());
+    let loan = copy.lend_mut(stream).await?;
+    let src = region.span();
     let dst = loan.span().expect("the tensor is not empty").part(0, src.size());
     // SAFETY: the loan holds the copy, and the stream keeps the source.
     let queued = loan.with_raw(|raw| unsafe { raw.copy_on_device(&src, &dst) });

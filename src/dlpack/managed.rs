@@ -46,7 +46,8 @@ impl<S, K> Boxed<S, K> {
 impl ManagedTensor {
     /// `kept` keeps all that `tensor` points at alive.
     pub(super) fn new<K: Send + 'static>(tensor: Description, flags: u64, kept: K) -> Self {
-        let (version, deleter) = (abi::VERSION, Some(Boxed::<Versioned, K>::delete as _));
+        let version = abi::VERSION;
+        let deleter = Some(Boxed::<Versioned, K>::delete as _);
         let structure = Versioned { version, context: null_mut(), deleter, flags, tensor };
         Self(Form::Versioned(Boxed::leak(structure, kept)), Mutex::default())
     }

@@ -75,7 +75,8 @@ impl Checkpoint {
         index: &[u8],
         reader_for: impl FnMut(&str) -> R + MaybeSend + 'a,
     ) -> Completion<'a, Self> {
-        let (name, index) = (name.to_owned(), super::safetensors::Index::parse(index));
+        let name = name.to_owned();
+        let index = super::safetensors::Index::parse(index);
         Completion::new(async move {
             Self::new(name, async { index?.list_remote(reader_for).await }.await)
         })
@@ -134,7 +135,8 @@ impl Checkpoint {
     /// A checkpoint with the same metadata and other entries, such as some [rows](Entry::rows) of
     /// each. They load together, which is faster than one by one.
     pub fn with_entries(&self, entries: impl IntoIterator<Item = Entry>) -> Result<Self> {
-        let (entries, metadata) = (entries.into_iter().collect(), self.metadata().clone());
+        let entries = entries.into_iter().collect();
+        let metadata = self.metadata().clone();
         let listing = Listing { entries, metadata, ..Listing::new(self.format()) };
         Self::new(self.0.name.clone(), Ok(listing))
     }
@@ -152,10 +154,11 @@ impl Checkpoint {
         device: &Device,
         callback: impl FnMut(Progress) + MaybeSend + 'a,
     ) -> Completion<'a, BTreeMap<String, Tensor>> {
-        let (checkpoint, device) = (self.clone(), device.clone());
+        let checkpoint = self.clone();
+        let device = device.clone();
         completion_on(&device.clone(), async move {
-            let (entries, mut meter) =
-                (checkpoint.entries(), Meter::new(checkpoint.byte_len(), callback));
+            let entries = checkpoint.entries();
+            let mut meter = Meter::new(checkpoint.byte_len(), callback);
             let tensors = loading::load(&device, entries, &mut meter).await?;
             Ok(checkpoint.by_name(tensors))
         })

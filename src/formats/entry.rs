@@ -57,7 +57,8 @@ impl Entry {
 
     /// Copies this tensor, as [`Device::load`] does, and gives it its [name](Tensor::set_name).
     pub fn load(&self, device: &Device) -> Completion<'static, Tensor> {
-        let (entries, device) = ([self.clone()], device.clone());
+        let entries = [self.clone()];
+        let device = device.clone();
         completion_on(&device.clone(), async move {
             let mut meter = Meter::new(entries[0].byte_len(), |_| {});
             Ok(loading::load(&device, &entries, &mut meter).await?.swap_remove(0))
@@ -69,8 +70,9 @@ impl Entry {
     /// Each call inflates a deflated member from its start, so ask for much at once.
     pub fn read_bytes<'a>(&'a self, offset: u64, mut target: &'a mut [u8]) -> Completion<'a, ()> {
         Completion::new(async move {
-            let (len, size, width) =
-                (target.len() as u64, self.byte_len(), self.dtype.bits().div_ceil(8));
+            let len = target.len() as u64;
+            let size = self.byte_len();
+            let width = self.dtype.bits().div_ceil(8);
             let end = offset.checked_add(len).filter(|&end| end <= size).ok_or_else(|| {
                 let cause = format!("{len} bytes at offset {offset} do not fit in {size} bytes");
                 self.blame(Error::new(ErrorKind::OutOfBounds, cause))

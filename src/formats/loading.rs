@@ -21,7 +21,8 @@ pub(super) async fn load(
     entries: &[Entry],
     meter: &mut Meter<'_>,
 ) -> Result<Vec<Tensor>> {
-    let (mut tensors, mut buffer) = (Vec::with_capacity(entries.len()), Vec::new());
+    let mut tensors = Vec::with_capacity(entries.len());
+    let mut buffer = Vec::new();
     for group in groups(entries) {
         match group {
             [entry @ Entry { content: Content::Buffered(_), .. }] if entry.byte_len() > PIECE => {
@@ -58,7 +59,8 @@ async fn load_in_pieces(
     meter: &mut Meter<'_>,
 ) -> Result<Tensor> {
     let mut tensor = reserve(device, entry.dtype, &entry.shape).await?;
-    let (mut pieces, mut offset) = (entry.content.pieces(entry.range()), 0);
+    let mut pieces = entry.content.pieces(entry.range());
+    let mut offset = 0;
     while let Some(piece) = pieces.next(buffer).await? {
         tensor.write_bytes(offset, piece).await?;
         offset += piece.len() as u64;
@@ -72,7 +74,8 @@ async fn load_group(
     group: &[Entry],
     meter: &mut Meter<'_>,
 ) -> Result<Vec<Tensor>> {
-    let (read, mut parts) = (&AtomicU64::new(0), Vec::with_capacity(group.len()));
+    let read = &AtomicU64::new(0);
+    let mut parts = Vec::with_capacity(group.len());
     for run in group.chunk_by(are_read_together) {
         let (source, start) = source_of(run).await.map_err(|error| run[0].blame(error))?;
         parts.extend(run.iter().map(|entry| {
@@ -80,7 +83,8 @@ async fn load_group(
             (part, entry.dtype, &entry.shape)
         }));
     }
-    let (size, mut told) = (group.iter().map(Entry::byte_len).sum::<u64>(), 0);
+    let size = group.iter().map(Entry::byte_len).sum::<u64>();
+    let mut told = 0;
     let mut loading = device.load_many(parts);
     // Between polls no copy is running, so the callback may do as it likes.
     let tensors = poll_fn(|cx| {
@@ -108,7 +112,8 @@ async fn source_of(run: &[Entry]) -> Result<(Arc<dyn ReadAt>, u64)> {
         return Ok((source.clone(), 0));
     }
     let end = run[run.len() - 1].range().end;
-    let (mut cursor, mut bytes) = (first.content.cursor(end), Vec::new());
+    let mut cursor = first.content.cursor(end);
+    let mut bytes = Vec::new();
     cursor.read(first.offset, room(&mut bytes, end - first.offset)?).await?;
     cursor.verify().await?;
     Ok((Blob::in_memory(first.file.clone(), bytes).bytes, first.offset))

@@ -22,7 +22,8 @@ fn assert_all_hold(tensors: &BTreeMap<String, Tensor>, members: &[Member]) {
 
 #[test]
 fn a_file_larger_than_both_budgets_is_never_spilled() {
-    let (members, device) = (members(12), small_device());
+    let members = members(12);
+    let device = small_device();
     let (_folder, path) = file("model.safetensors", &safetensors(&members));
     let tensors = Checkpoint::open(path).unwrap().attach(&device).wait().unwrap();
     let stats = device.stats();
@@ -91,7 +92,8 @@ fn a_file_that_has_changed_is_an_error() {
 
 #[test]
 fn an_attached_file_can_be_saved_over_moved_and_deleted() {
-    let (mut members, device) = (members(8), small_device());
+    let mut members = members(8);
+    let device = small_device();
     let (folder, path) = file("model.safetensors", &safetensors(&members));
     let old = Checkpoint::open(&path).unwrap().attach(&device).wait().unwrap();
     let reversed = old.keys().zip(old.values().rev());

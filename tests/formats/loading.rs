@@ -9,8 +9,8 @@ use crate::support::{assert_fails, assert_holds};
 #[test]
 fn only_the_chosen_names_and_rows_cross_the_link() {
     let members = ["a", "b", "c"].map(|name| member(name, DType::U16, &[10, 6]));
-    let (checkpoint, device) =
-        (Checkpoint::from_bytes("model", safetensors(&members)).unwrap(), cpu(MIB));
+    let checkpoint = Checkpoint::from_bytes("model", safetensors(&members)).unwrap();
+    let device = cpu(MIB);
     let chosen = checkpoint.select(["c", "a", "c"]).unwrap();
     assert_eq!(read_all(&chosen).unwrap(), [members[2].clone(), members[0].clone()]);
 
@@ -54,7 +54,8 @@ fn large() -> (Vec<Member>, [Checkpoint; 2]) {
 #[test]
 fn progress_rises_in_steps_from_nothing_to_all() {
     for checkpoint in large().1 {
-        let (device, mut seen) = (cpu(64 * MIB), Vec::<Progress>::new());
+        let device = cpu(64 * MIB);
+        let mut seen = Vec::<Progress>::new();
         let loading = checkpoint.load_with_progress(&device, |now| {
             // It could not wait for the device, if the load held anything.
             device.upload([1u8], [1]).wait().unwrap();
@@ -116,4 +117,24 @@ fn a_file_that_is_cut_during_a_load_is_an_error() {
     };
     let loaded = Checkpoint::open(&path).unwrap().load_with_progress(&cpu(64 * MIB), cut).wait();
     assert_fails(loaded, ErrorKind::Io, &["model.safetensors", "changed"]);
+}
+
+#[test]
+fn the_progress_callbacks_of_many_loads_may_wait_together() {
+    const LOADS: usize = 4;
+    let members = [member("a", DType::U8, &[MIB])];
+    let checkpoint = Checkpoint::from_bytes("model", safetensors(&members)).unwrap();
+    let device = cpu(2 * MIB);
+    let (sender, receiver) = std::sync::mpsc::channel();
+    for seed in 0..LOADS as u64 {
+        let (tensor, bytes) = crate::support::noisy(&device, MIB, seed);
+        let swap_out = move |_| assert!(tensor.swap_out().wait().unwrap().as_bytes() == bytes);
+        let sender = sender.clone();
+        let loading = checkpoint.load_with_progress(&device, swap_out);
+        loading.on_done(move |loaded| sender.send(loaded).unwrap());
+    }
+    for _ in 0..LOADS {
+        let loaded = receiver.recv_timeout(std::time::Duration::from_secs(60)).expect("it hangs");
+        assert_holds(&loaded.unwrap()["a"], &members[0].bytes);
+    }
 }

@@ -127,7 +127,8 @@ proptest! {
         let checkpoint = open(deflate.map(|deflate| zip(&[("a.npy", &bytes)], deflate)).unwrap_or(bytes));
         let entry = checkpoint.unwrap().entries()[0].clone();
         let within = |len: usize| {
-            let (from, to) = (from.index(len + 1), to.index(len + 1));
+            let from = from.index(len + 1);
+            let to = to.index(len + 1);
             from.min(to)..from.max(to)
         };
         let range = within(array.bytes.len());

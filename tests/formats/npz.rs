@@ -20,7 +20,8 @@ fn patched(mut archive: Vec<u8>, offset: usize, field: &[u8]) -> Vec<u8> {
 
 #[test]
 fn members_that_are_no_numeric_arrays_do_not_block_the_others() {
-    let (array, pickled) = (bytes_array(5), npy("|O", false, &[1], b"\x80\x04N."));
+    let array = bytes_array(5);
+    let pickled = npy("|O", false, &[1], b"\x80\x04N.");
     let files: [(&str, &[u8]); 6] = [
         ("objects.npy", &pickled),
         ("../a.npy", &array),
@@ -43,7 +44,8 @@ fn members_that_are_no_numeric_arrays_do_not_block_the_others() {
 
 #[test]
 fn a_damaged_array_is_not_skipped_as_something_else() {
-    let (damaged, sound) = (npy("<f8", false, &[1], &[0; 8]), bytes_array(5));
+    let damaged = npy("<f8", false, &[1], &[0; 8]);
+    let sound = bytes_array(5);
     for (text, changed) in [(b"NUMPY", b"NUMPX"), (b"'<f8'", b"'<f9'")] {
         let mut archive = zip(&[("a.npy", &damaged), ("b.npy", &sound)], false);
         let at = archive.windows(5).position(|found| found == text).unwrap();
@@ -58,7 +60,8 @@ fn a_changed_bit_fails_every_way_of_reading_even_far_from_it() {
         let mut archive = zip(&[("a.npy", &bytes_array(len))], deflate);
         archive[len as usize - 100] ^= 1;
         let checkpoint = open(archive).unwrap();
-        let (entry, device) = (&checkpoint.entries()[0], cpu(32 * MIB));
+        let entry = &checkpoint.entries()[0];
+        let device = cpu(32 * MIB);
         let outcomes = [
             checkpoint.load(&device).wait().map(drop),
             entry.rows(0..1).unwrap().load(&device).wait().map(drop),

@@ -60,7 +60,8 @@ impl RangeReader for Server {
 fn only_the_wanted_bytes_are_fetched_and_neighbours_together() {
     let shapes = [("a", 10), ("b", 0), ("c", 30), ("d", 40), ("e", 5 * MIB + 1)];
     let members = shapes.map(|(name, rows)| member(name, DType::U8, &[rows, 4]));
-    let (server, device) = (Server::of(safetensors(&members)), cpu(64 * MIB));
+    let server = Server::of(safetensors(&members));
+    let device = cpu(64 * MIB);
     let checkpoint = server.open().unwrap();
     assert!(server.requests().iter().sum::<u64>() < 500);
 
@@ -107,7 +108,8 @@ fn every_format_and_a_sharded_set_open() {
 #[test]
 fn a_bad_answer_is_an_error_and_never_a_tensor() {
     let bytes = safetensors(&[member("a", DType::U8, &[100])]);
-    let (good, data_start) = (Server::of(bytes.clone()), bytes.len() as u64 - 100);
+    let good = Server::of(bytes.clone());
+    let data_start = bytes.len() as u64 - 100;
     let cases = [
         (Ok(bytes), "ignores ranges"),
         (Ok(vec![0; 99]), "cut off"),

@@ -92,7 +92,8 @@ fn a_file_that_changes_while_it_is_open_is_an_error_and_loaded_tensors_stay() {
         let overwritten = [&original[..original.len() - 4], b"new!"].concat();
         for changed in [&original[..1000], &overwritten] {
             let (_folder, path) = file("a.weights", &original);
-            let (checkpoint, device) = (Checkpoint::open(&path).unwrap(), cpu(4 * MIB));
+            let checkpoint = Checkpoint::open(&path).unwrap();
+            let device = cpu(4 * MIB);
             let before = checkpoint.load(&device).wait().unwrap();
             fs::write(&path, changed).unwrap();
             assert_fails(checkpoint.load(&device).wait(), ErrorKind::Io, &["a.weights", "changed"]);

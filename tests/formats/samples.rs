@@ -43,7 +43,8 @@ pub fn safetensors_with(
     metadata: serde_json::Value,
     padding: usize,
 ) -> Vec<u8> {
-    let (mut header, mut data) = (json!({"__metadata__": metadata}), Vec::new());
+    let mut header = json!({"__metadata__": metadata});
+    let mut data = Vec::new();
     for Member { name, dtype, shape, bytes } in members {
         let offsets = [data.len(), data.len() + bytes.len()];
         header[name] = json!({"dtype": dtype.name(), "shape": shape, "data_offsets": offsets});
@@ -71,7 +72,8 @@ pub fn npy(descr: &str, is_fortran: bool, shape: &[u64], data: &[u8]) -> Vec<u8>
 /// The member's elements, with the first index running fastest.
 pub fn in_fortran_order(member: &Member) -> Vec<u8> {
     let width = member.dtype.bits() as usize / 8;
-    let (mut index, mut bytes) = (vec![0; member.shape.len()], Vec::new());
+    let mut index = vec![0; member.shape.len()];
+    let mut bytes = Vec::new();
     while bytes.len() < member.bytes.len() {
         let at = index.iter().zip(&member.shape).fold(0, |at, (index, dim)| at * dim + index);
         bytes.extend(&member.bytes[at as usize * width..][..width]);
@@ -142,7 +144,8 @@ pub fn assert_has(checkpoint: &Checkpoint, members: &[Member]) {
     let tensors = checkpoint.load(&cpu(MIB)).wait().unwrap();
     assert_eq!(tensors.len(), members.len(), "{tensors:?}");
     for member @ Member { name, dtype, shape, bytes } in members {
-        let (tensor, entry) = (&tensors[name], checkpoint.entry(name).unwrap());
+        let tensor = &tensors[name];
+        let entry = checkpoint.entry(name).unwrap();
         assert_eq!((tensor.dtype(), tensor.shape().dims()), (*dtype, &shape[..]), "{name}");
         assert_holds(tensor, bytes);
         assert!(read(entry).unwrap() == *member, "{name} on the host");
@@ -152,7 +155,8 @@ pub fn assert_has(checkpoint: &Checkpoint, members: &[Member]) {
 
 /// What a range of rows should give.
 pub fn rows(whole: &Member, rows: std::ops::Range<u64>) -> Member {
-    let (mut part, row) = (whole.clone(), whole.bytes.len() / whole.shape[0] as usize);
+    let mut part = whole.clone();
+    let row = whole.bytes.len() / whole.shape[0] as usize;
     part.shape[0] = rows.end - rows.start;
     part.bytes = whole.bytes[rows.start as usize * row..rows.end as usize * row].into();
     part

@@ -86,10 +86,11 @@ fn an_npy_file_is_laid_out_as_numpy_does_it() {
 #[test]
 fn saving_streams_from_any_tier_and_leaves_tensors_where_they_are() {
     let sizes = [("above", 41 * MIB + 1), ("evicted", 20 * MIB), ("resident", 21 * MIB + 2)];
-    let (members, device) =
-        (sizes.map(|(name, size)| member(name, DType::U8, &[size])), cpu(32 * MIB));
+    let members = sizes.map(|(name, size)| member(name, DType::U8, &[size]));
+    let device = cpu(32 * MIB);
     let tensors = members.each_ref().map(|member| (&member.name, upload(&device, member)));
-    let (folder, before) = (tempfile::tempdir().unwrap(), device.stats());
+    let folder = tempfile::tempdir().unwrap();
+    let before = device.stats();
     for name in ["model.safetensors", "model.NPZ"] {
         let (path, (sender, seen)) = (folder.path().join(name), mpsc::channel());
         let writer = CheckpointWriter::new().tensors(tensors.iter().map(|(name, it)| (*name, it)));
@@ -110,7 +111,8 @@ fn saving_streams_from_any_tier_and_leaves_tensors_where_they_are() {
 fn names_stay_text_in_an_archive() {
     let names =
         ["../up", "/root", r"a\b", "C:x", "a//b", "folder/", "", "é/日本", "x.npy", "\u{1b}[2J"];
-    let (members, device) = (names.map(|name| member(name, DType::U8, &[300])), cpu(MIB));
+    let members = names.map(|name| member(name, DType::U8, &[300]));
+    let device = cpu(MIB);
     let folder = tempfile::tempdir().unwrap();
     for compress in [false, true] {
         let path = folder.path().join("out.npz");
@@ -187,7 +189,8 @@ fn a_sink_that_fills_up_fails_the_write_wherever_that_is() {
             Ok(())
         }
     }
-    let (device, members) = (cpu(MIB), [member("a", DType::U8, &[200_000])]);
+    let device = cpu(MIB);
+    let members = [member("a", DType::U8, &[200_000])];
     for (format, compress) in FORMATS.map(|it| (it, false)).into_iter().chain([(Format::Npz, true)])
     {
         let writer = || writer(&device, &members).compress(compress);
@@ -208,7 +211,8 @@ fn a_file_is_replaced_even_by_its_own_tensors_and_a_link_is_not_followed() {
     let members = [member("a", DType::U8, &[9]), member("b", DType::U8, &[9])];
     let (folder, path) = file("model.safetensors", &safetensors(&members));
     fs::set_permissions(&path, fs::Permissions::from_mode(0o640)).unwrap();
-    let (old, link) = (Checkpoint::open(&path).unwrap(), folder.path().join("link.npz"));
+    let old = Checkpoint::open(&path).unwrap();
+    let link = folder.path().join("link.npz");
     let save = |path| CheckpointWriter::new().entries(&old.entries()[1..]).save(path).wait();
 
     save(&path).unwrap();
@@ -219,7 +223,8 @@ fn a_file_is_replaced_even_by_its_own_tensors_and_a_link_is_not_followed() {
         let new = Checkpoint::open(path).unwrap();
         assert_eq!((new.format(), &read_all(&new).unwrap()[..]), (format, &members[1..]));
     }
-    let (taken, nowhere) = (folder.path().join("folder.npy"), folder.path().join("absent/a.npy"));
+    let taken = folder.path().join("folder.npy");
+    let nowhere = folder.path().join("absent/a.npy");
     fs::create_dir(&taken).unwrap();
     assert_fails(save(&taken), ErrorKind::Io, &["folder.npy", "a folder"]);
     assert_fails(save(&nowhere), ErrorKind::Io, &["absent/a.npy"]);

@@ -53,7 +53,8 @@ fn the_index_decides_whatever_lies_beside_it() {
 #[test]
 fn a_missing_or_bad_shard_is_named_when_the_set_is_opened() {
     let (folder, members) = sharded();
-    let (second, whole) = (folder.path().join(SECOND), safetensors(&members[2..]));
+    let second = folder.path().join(SECOND);
+    let whole = safetensors(&members[2..]);
     let cases: [(&[u8], _); 4] = [
         (&whole[..whole.len() - 1], "cut off"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
@@ -91,7 +92,8 @@ fn what_the_index_and_its_shards_disagree_on_is_settled_or_listed() {
 fn a_shard_is_a_relative_path_that_does_not_go_up() {
     let members = [member("a", DType::U8, &[1])];
     let outer = folder(&[("secret", &safetensors(&members))]);
-    let (inner, absolute) = (outer.path().join("inner"), outer.path().join("secret"));
+    let inner = outer.path().join("inner");
+    let absolute = outer.path().join("secret");
     fs::create_dir_all(inner.join("sub")).unwrap();
     let open = |shard: &str| {
         fs::write(inner.join(INDEX), index(json!({"a": shard}))).unwrap();
@@ -123,7 +125,8 @@ fn a_snapshot_of_links_to_blobs_opens_as_in_the_hugging_face_cache() {
 #[test]
 fn a_folder_opens_only_if_it_is_clear_which_model_is_meant() {
     let members = [member("a", DType::U8, &[1])];
-    let (bytes, config) = (&safetensors(&members)[..], ("config.json", &b"{}"[..]));
+    let bytes = &safetensors(&members)[..];
+    let config = ("config.json", &b"{}"[..]);
     let open = |files: &Files<'_>| Checkpoint::open(folder(files).path());
     let plain =
         [("Model.SAFETENSORS", bytes), ("._Model.safetensors", b""), ("model.bin", b""), config];

@@ -162,7 +162,8 @@ proptest! {
         let (mut fields, elements): (Vec<_>, Vec<_>) =
             lists.iter().map(|(seeds, is_packed)| typed(dtype, seeds, *is_packed)).unzip();
         fields.insert(place.index(fields.len() + 1), vec![0x12, 4, 0x12, 2, 0x08, count, 0x08, number]);
-        let (outcome, mut elements) = (Checkpoint::from_bytes("a.pb", fields.concat()), elements.concat());
+        let outcome = Checkpoint::from_bytes("a.pb", fields.concat());
+        let mut elements = elements.concat();
         if elements.len() > count.into() {
             assert_fails(outcome, ErrorKind::Format, &["its values have"]);
         } else {

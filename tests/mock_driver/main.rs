@@ -63,11 +63,13 @@ fn a_stub_library_is_passed_over() {
 #[test]
 fn two_cards_copy_directly() {
     with_mock("", || {
-        let (first, second) = (card("cuda:0", 32 * MIB), card("cuda:1", 32 * MIB));
+        let first = card("cuda:0", 32 * MIB);
+        let second = card("cuda:1", 32 * MIB);
         let (tensor, bytes) = noisy(&first, 5 * MIB + 1, 1);
         let there = tensor.copy_to(&second).wait().unwrap();
         let back = there.copy_to(&first).wait().unwrap();
-        let (one, other) = (first.stats(), second.stats());
+        let one = first.stats();
+        let other = second.stats();
         assert_eq!([one.bytes_to_host, other.bytes_to_host, other.bytes_to_device], [0; 3]);
         assert!(
             there.to_bytes().wait().unwrap() == bytes && back.to_bytes().wait().unwrap() == bytes
@@ -78,10 +80,8 @@ fn two_cards_copy_directly() {
 #[test]
 fn a_card_and_the_cpu_copy_through_the_host() {
     with_mock("", || {
-        let (card, cpu) = (
-            card("cuda:1", 48 * MIB),
-            tensorferry::open(Options::new().device("cpu")).wait().unwrap(),
-        );
+        let card = card("cuda:1", 48 * MIB);
+        let cpu = tensorferry::open(Options::new().device("cpu")).wait().unwrap();
         let (tensor, bytes) = noisy(&cpu, 40 * MIB + 3, 1);
         let back = tensor.copy_to(&card).wait().unwrap().copy_to(&cpu).wait().unwrap();
         support::assert_holds(&back, &bytes);
@@ -140,7 +140,8 @@ fn a_missing_nvrtc_is_named() {
 #[test]
 fn an_applications_context_and_streams_are_adopted_and_let_go() {
     with_mock("", || {
-        let (handle, owner) = (std::ptr::without_provenance_mut, std::sync::Arc::new(()));
+        let handle = std::ptr::without_provenance_mut;
+        let owner = std::sync::Arc::new(());
         // SAFETY: the mock's contexts and streams are numbers that are always valid.
         unsafe {
             let device = cuda::raw::open(handle(2), owner.clone(), Options::new()).wait().unwrap();

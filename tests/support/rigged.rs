@@ -86,7 +86,8 @@ impl Rig {
         options: Options,
     ) -> Self {
         let levers = Arc::new(Levers { free_memory: bytes.into(), ..Levers::default() });
-        let (id, mut registry) = (PlatformId::CPU, Registry::new());
+        let id = PlatformId::CPU;
+        let mut registry = Registry::new();
         let cpu = tensorferry::registry().platform(id).unwrap().clone();
         registry.register_platform(Rigged(cpu, levers.clone())).unwrap();
         registry.register_transfer_manager(id, manager).unwrap();

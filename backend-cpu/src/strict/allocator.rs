@@ -60,7 +60,8 @@ impl RegionOwner for Owner {}
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        let (mut state, addresses) = (self.world.lock(), addresses_of(&self.plain.span()));
+        let mut state = self.world.lock();
+        let addresses = addresses_of(&self.plain.span());
         state.check_unused(&addresses);
         let kept: Vec<_> =
             state.heap.at(addresses.start).blocks.iter().flat_map(Ranges::iter).collect();
@@ -103,7 +104,8 @@ impl StrictAllocator {
     }
 
     fn record(&self, plain: Region, charged: u64, mapped: Option<Ranges>) -> Region {
-        let (span, world) = (plain.span(), self.world.clone());
+        let span = plain.span();
+        let world = self.world.clone();
         self.world.lock().heap.add(self.kind, addresses_of(&span), mapped);
         let owner = Owner { world, plain, charged };
         let region = match span.host_pointer().and_then(NonNull::new) {
@@ -174,7 +176,8 @@ unsafe impl AddressSpace for Addresses {
     fn map(&mut self, offset: u64, size: u64) -> Result<()> {
         let page = self.region.span().part(offset, size);
         self.allocator.charge(size)?;
-        let (mut state, addresses) = (self.allocator.world.lock(), addresses_of(&page));
+        let mut state = self.allocator.world.lock();
+        let addresses = addresses_of(&page);
         if !state.heap.at(page.address()).mapped.get_or_insert_default().insert(&addresses) {
             state.heap.in_use -= size;
             let message = format!("{} are mapped twice", state.heap.describe(&addresses));
@@ -199,12 +202,14 @@ unsafe impl AddressSpace for Addresses {
 impl Watcher for World {
     fn host_access(&self, span: &Span, writes: bool, caller: &'static Location<'static>) {
         // The host cannot be stopped, so this is only reported.
-        let (who, access) = (format_args!("the host at {caller}"), Access::of(span, writes));
+        let who = format_args!("the host at {caller}");
+        let access = Access::of(span, writes);
         drop(self.lock().check_access(&who, None, &access));
     }
 
     fn taken(&self, span: &Span) {
-        let (mut state, addresses) = (self.lock(), addresses_of(span));
+        let mut state = self.lock();
+        let addresses = addresses_of(span);
         if !state.heap.at(span.address()).blocks.get_or_insert_default().insert(&addresses) {
             let message = format!("{} are given to two tensors", state.heap.describe(&addresses));
             state.violations.report(ViolationKind::Contract, message);
@@ -212,7 +217,8 @@ impl Watcher for World {
     }
 
     fn given_back(&self, span: &Span) {
-        let (mut state, addresses) = (self.lock(), addresses_of(span));
+        let mut state = self.lock();
+        let addresses = addresses_of(span);
         if state.free(&addresses, |allocation| &mut allocation.blocks) {
             // SAFETY: the work that still uses the block holds this, and its next owner comes later.
             let poison = Arc::new(unsafe { Poison::new(plain(span)) });

@@ -38,7 +38,8 @@ mod tests {
     #[test]
     fn it_agrees_with_a_number_for_each_byte_and_does_not_grow_with_the_marks() {
         let mut random = fastrand::Rng::with_seed(1);
-        let (mut latest, mut bytes) = (Latest::default(), [None; 64]);
+        let mut latest = Latest::default();
+        let mut bytes = [None; 64];
         let mut range = |shortest| {
             let start = random.u64(..48);
             start..start + random.u64(shortest..16)

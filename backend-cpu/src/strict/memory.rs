@@ -91,7 +91,9 @@ impl Heap {
     pub fn add(&mut self, kind: Option<MemoryKind>, addresses: Range<u64>, mapped: Option<Ranges>) {
         self.made += 1;
         let kind = kind.map_or("host".into(), |kind| kind.to_string());
-        let (number, start, freed) = (self.made, addresses.start, Vec::new());
+        let number = self.made;
+        let start = addresses.start;
+        let freed = Vec::new();
         self.allocations
             .insert(start, Allocation { number, kind, addresses, mapped, blocks: None, freed });
     }

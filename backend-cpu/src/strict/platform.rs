@@ -65,8 +65,8 @@ struct StrictExecutor {
 
 impl Executor for StrictExecutor {
     fn capabilities(&self) -> Capabilities {
-        let (mut capabilities, is_like_cuda) =
-            (Capabilities::default(), !self.world.options.is_like_wgpu);
+        let mut capabilities = Capabilities::default();
+        let is_like_cuda = !self.world.options.is_like_wgpu;
         capabilities.checksum = true;
         capabilities.separate_streams = is_like_cuda;
         capabilities.addresses = is_like_cuda;
@@ -89,8 +89,8 @@ impl Executor for StrictExecutor {
 
     fn compile(&self, source: &dyn KernelSource) -> Result<Arc<dyn Program>> {
         self.world.lock().admit_at_once(Request::Compile, self.losses)?;
-        let (source, is_limited) =
-            (source.downcast::<Source>()?.clone(), self.world.options.is_like_wgpu);
+        let source = source.downcast::<Source>()?.clone();
+        let is_limited = self.world.options.is_like_wgpu;
         Ok(Arc::new(StrictProgram { source, is_limited }))
     }
 
@@ -115,7 +115,8 @@ impl Program for StrictProgram {
             Argument::Tensor(tensor) => Some(tensor.size),
             _ => None,
         });
-        let (count, largest) = (sizes.clone().count(), sizes.max().unwrap_or(0));
+        let count = sizes.clone().count();
+        let largest = sizes.max().unwrap_or(0);
         let excess = if !self.is_limited {
             return Ok(());
         } else if grid.iter().any(|&workgroups| workgroups > MAX_WORKGROUPS) {

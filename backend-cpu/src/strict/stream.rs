@@ -103,7 +103,8 @@ fn breach_of_contract(operation: &Operation, uses: &[Use<'_>]) -> Option<String>
         span.size() == 0 || !(span.offset() | span.size()).is_multiple_of(alignment)
     };
     if let Some((span, _, alignment)) = uses.iter().find(is_ragged) {
-        let (size, offset) = (span.size(), span.offset());
+        let size = span.size();
+        let offset = span.offset();
         return Some(format!(
             "has {size} bytes at offset {offset}, which are empty or not aligned to {alignment}"
         ));
@@ -195,7 +196,8 @@ unsafe impl Stream for StrictStream {
         arguments: &[Argument],
     ) -> Result<()> {
         let source = program.downcast::<StrictProgram>()?.source.clone();
-        let (mut uses, mut plain_arguments) = (Vec::new(), arguments.to_vec());
+        let mut uses = Vec::new();
+        let mut plain_arguments = arguments.to_vec();
         for pair in arguments.iter().zip(&mut plain_arguments) {
             match pair {
                 (Argument::Tensor(tensor), Argument::Tensor(copy)) => {
@@ -242,7 +244,8 @@ unsafe impl Stream for StrictStream {
 
     fn signal(&mut self) -> Arc<dyn Event> {
         let mut state = self.world.lock();
-        let (clock, done) = (state.order.signal(self.id), state.schedule.signal(self.id));
+        let clock = state.order.signal(self.id);
+        let done = state.schedule.signal(self.id);
         Arc::new(StrictEvent { world: self.world.clone(), clock, done })
     }
 }

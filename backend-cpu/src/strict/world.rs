@@ -49,8 +49,10 @@ impl World {
             operations: 0,
             visits: 0,
         });
-        let (patience, world) = (options.patience, Arc::new(Self { options, state, _alive }));
-        let (weak, mut seen) = (Arc::downgrade(&world), 0);
+        let patience = options.patience;
+        let world = Arc::new(Self { options, state, _alive });
+        let weak = Arc::downgrade(&world);
+        let mut seen = 0;
         let look_after = move || {
             while closed.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout) {
                 let Some(world) = Weak::upgrade(&weak) else { return };
@@ -122,7 +124,8 @@ impl State {
             (ViolationKind::UseAfterFree, format!("{who} {} {freed}", access.verb()))
         } else if let Some((earlier, its)) = self.order.conflict(stream, access) {
             let shared = overlap(&its.addresses, &access.addresses).unwrap_or_default();
-            let (bytes, verb) = (self.heap.describe(&shared), access.verb());
+            let bytes = self.heap.describe(&shared);
+            let verb = access.verb();
             let message = format!(
                 "{who} {verb} {bytes}, and is not ordered after {earlier}, which {} them",
                 its.verb()
@@ -145,7 +148,8 @@ impl State {
             allocation.note_freed(addresses.clone(), self.operations);
             return true;
         }
-        let (fate, now) = (allocation.fate_of(addresses), self.operations);
+        let fate = allocation.fate_of(addresses);
+        let now = self.operations;
         let bytes = self.heap.describe(addresses);
         let message = format!("{bytes} are freed after operation {now}, and {fate}");
         self.violations.report(ViolationKind::DoubleFree, message);
@@ -156,7 +160,8 @@ impl State {
     pub fn check_unused(&mut self, addresses: &Range<u64>) {
         let access = Access { addresses: addresses.clone(), writes: true };
         if let Some((user, its)) = self.order.conflict(None, &access) {
-            let (bytes, verb) = (self.heap.describe(addresses), its.verb());
+            let bytes = self.heap.describe(addresses);
+            let verb = its.verb();
             let message = format!(
                 "{bytes} are freed, and {user}, which {verb} them, is not known to have ended"
             );

@@ -17,8 +17,8 @@ struct Bench {
 
 impl Bench {
     fn new() -> Self {
-        let (card, mut registry) =
-            (Strict::new(StrictOptions::new().maps_pages(true)), Registry::new());
+        let card = Strict::new(StrictOptions::new().maps_pages(true));
+        let mut registry = Registry::new();
         card.register(&mut registry).unwrap();
         Self { device: registry.open(Options::new()).wait().unwrap(), card, registry }
     }
@@ -47,7 +47,8 @@ impl Bench {
 #[expect(clippy::undocumented_unsafe_blocks, reason = "the card refuses what would be unsound")]
 fn two_streams_race_unless_a_wait_or_the_host_orders_them() {
     let bench = Bench::new();
-    let (a, b) = (bench.span(MemoryKind::Device), bench.span(MemoryKind::Device));
+    let a = bench.span(MemoryKind::Device);
+    let b = bench.span(MemoryKind::Device);
     let [mut first, mut second, mut third] = [(); 3].map(|()| bench.stream());
     unsafe {
         first.zero(&a.part(0, 1024)).unwrap();
@@ -81,7 +82,8 @@ fn two_streams_race_unless_a_wait_or_the_host_orders_them() {
 #[expect(clippy::undocumented_unsafe_blocks, reason = "the copy does not run meanwhile")]
 fn the_host_races_with_a_copy_that_it_has_not_seen_end() {
     let bench = Bench::new();
-    let (device, host) = (bench.span(MemoryKind::Device), bench.span(MemoryKind::Pinned));
+    let device = bench.span(MemoryKind::Device);
+    let host = bench.span(MemoryKind::Pinned);
     let mut stream = bench.stream();
     unsafe {
         stream.copy_to_host(&device, &host).unwrap();
@@ -96,7 +98,8 @@ fn the_host_races_with_a_copy_that_it_has_not_seen_end() {
 #[test]
 fn an_applications_raw_work_races_with_its_kernel() {
     let bench = Bench::new();
-    let (device, other) = (&bench.device, bench.device.create_stream().unwrap());
+    let device = &bench.device;
+    let other = bench.device.create_stream().unwrap();
     let mut tensor = device.alloc(DType::U32, [64]).wait().unwrap();
     let span = tensor.lend_mut(&other).wait().unwrap().span().unwrap().clone();
     let _gate = bench.card.hold(Request::Launch);
@@ -142,7 +145,8 @@ fn a_dropped_tensors_memory_is_poisoned_and_may_not_be_used() {
 #[test]
 #[expect(clippy::undocumented_unsafe_blocks, reason = "the card refuses what would be unsound")]
 fn a_page_is_unmapped_once_and_not_used_afterwards() {
-    let (bench, page) = (Bench::new(), 64 * KIB);
+    let bench = Bench::new();
+    let page = 64 * KIB;
     let mut space = bench.allocator(MemoryKind::Device).reserve(4 * page).unwrap();
     space.map(page, page).unwrap();
     unsafe { space.unmap(page, page) };
@@ -160,7 +164,8 @@ fn a_page_is_unmapped_once_and_not_used_afterwards() {
 #[test]
 fn a_ragged_unequal_or_overlapping_copy_breaks_the_contract() {
     let bench = Bench::new();
-    let (device, host) = (bench.span(MemoryKind::Device), bench.span(MemoryKind::Pinned));
+    let device = bench.span(MemoryKind::Device);
+    let host = bench.span(MemoryKind::Pinned);
     // SAFETY: none. The offset is not aligned, and the card refuses this.
     let copied = unsafe { bench.stream().copy_to_device(&host.part(0, 8), &device.part(2, 8)) };
     assert!(copied.is_err());

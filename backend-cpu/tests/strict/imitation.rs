@@ -45,7 +45,8 @@ fn wgpus_limits_are_named() {
         !(capabilities.separate_streams || capabilities.addresses || capabilities.pinned_memory)
     );
     assert_fails(device.alloc(DType::U8, [257 * MIB]).wait(), ErrorKind::NeverFits, &["256 MiB"]);
-    let (add, x) = (kernel("add"), device.zeros(DType::U32, [1]).wait().unwrap());
+    let add = kernel("add");
+    let x = device.zeros(DType::U32, [1]).wait().unwrap();
     let refused = |launch: tensorferry_core::Launch<'_, 1>, limit| {
         assert_fails(launch.wait(), ErrorKind::InvalidInput, &["limit", limit]);
     };
@@ -60,7 +61,8 @@ fn wgpus_limits_are_named() {
 #[test]
 fn exactly_the_nth_request_fails() {
     let (card, device) = open(StrictOptions::new(), Options::new());
-    let (add, mut x) = (kernel("add"), device.upload([0u32], [1]).wait().unwrap());
+    let add = kernel("add");
+    let mut x = device.upload([0u32], [1]).wait().unwrap();
     card.fail(Request::Launch, 2, Fault::Refuse);
     let mut launch =
         |_| device.launch(&add).donate(&mut x).scalar(1u32).scalar(1u32).wait().is_ok();

@@ -37,6 +37,33 @@ fn on_three_threads_neither() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn with_a_disk_that_fills_up_neither() {
+    // The limit holds for a whole process, and for its output if that is a file.
+    if std::env::var_os("IS_ALONE").is_none() {
+        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = alone.arg("a_disk_that_fills_up").env("IS_ALONE", "1").output().unwrap();
+        return assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+    }
+    let mut total = Tally::default();
+    for seed in seeds(60) {
+        let limit = libc::rlimit { rlim_cur: (seed % 5) << 19, rlim_max: libc::RLIM_INFINITY };
+        // SAFETY: these only make writes past the limit fail, in a process that runs nothing else.
+        unsafe {
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+            assert_eq!(libc::setrlimit(libc::RLIMIT_FSIZE, &limit), 0);
+        }
+        let threads = if seed % 4 == 0 { 3 } else { 1 };
+        let faults = tensorferry_conformance::programs::Faults::FullDisk;
+        let program = Program::random(seed, threads, 200).faults(faults);
+        let card = card_for(seed);
+        println!("seed {seed}");
+        total += ending(move || run_on(&card, subject_on(&card), &program)).unwrap();
+    }
+    assert!(total.failed > 0 && total.done > 2 * total.failed, "{total:?}");
+}
+
+#[test]
 fn a_seed_replays_its_interleaving_and_another_seed_has_another() {
     let run = |card: Strict, program: &Program| {
         let tally = run_on(&card, subject_on(&card), program).unwrap();

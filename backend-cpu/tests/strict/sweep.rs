@@ -18,19 +18,22 @@ fn programs() -> Vec<u64> {
 /// How many such requests the program makes when none fails.
 fn count(seed: u64, request: Request, faults: Faults) -> u64 {
     let card = card_for(seed);
-    let (subject, before) = (subject_on(&card), card.count(request));
+    let subject = subject_on(&card);
+    let before = card.count(request);
     run_on(&card, subject, &Program::random(seed, 1, STEPS).faults(faults)).unwrap();
     card.count(request) - before
 }
 
 fn sweep(fault: Fault, faults: Faults) {
     for seed in programs() {
-        let (calls, mut noticed) = (count(seed, Request::Any, faults), 0);
+        let calls = count(seed, Request::Any, faults);
+        let mut noticed = 0;
         for call in 0..calls {
             println!("program {seed}, call {call}");
             let run = move || {
                 let card = card_for(seed);
-                let (subject, before) = (subject_on(&card), card.count(Request::Any));
+                let subject = subject_on(&card);
+                let before = card.count(Request::Any);
                 card.fail(Request::Any, call, fault);
                 let tally = run_on(&card, subject, &Program::random(seed, 1, STEPS).faults(faults));
                 assert!(card.count(Request::Any) > before + call, "the run never made the call");

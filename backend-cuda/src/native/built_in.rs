@@ -42,7 +42,8 @@ impl BuiltIn {
 
     /// The context is current.
     pub fn function(&self, name: &CStr) -> Result<CUfunction> {
-        let (module, mut function) = (self.module()?, null_mut());
+        let module = self.module()?;
+        let mut function = null_mut();
         // SAFETY: the module is loaded, and `function` outlives the call.
         unsafe { call!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
         Ok(function)
@@ -50,7 +51,9 @@ impl BuiltIn {
 
     /// A variable's address and size. The context is current.
     pub fn global(&self, name: &CStr) -> Result<(u64, u64)> {
-        let (module, mut address, mut size) = (self.module()?, 0, 0);
+        let module = self.module()?;
+        let mut address = 0;
+        let mut size = 0;
         // SAFETY: the module is loaded, and the results outlive the call.
         unsafe { call!(cuModuleGetGlobal_v2(&mut address, &mut size, module, name.as_ptr())) }?;
         Ok((address, size as u64))
@@ -66,7 +69,9 @@ pub(crate) unsafe fn launch(
     stream: CUstream,
     arguments: &mut [*mut c_void],
 ) -> Result<()> {
-    let (blocks, threads, arguments) = (blocks as u32, THREADS as u32, arguments.as_mut_ptr());
+    let blocks = blocks as u32;
+    let threads = THREADS as u32;
+    let arguments = arguments.as_mut_ptr();
     // SAFETY: the caller's promise.
     unsafe {
         call!(cuLaunchKernel(

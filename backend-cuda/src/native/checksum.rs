@@ -52,7 +52,8 @@ impl Checksum {
         let blocks =
             src.size().div_ceil(16 * THREADS * LEAST_VECTORS_PER_THREAD).min(self.max_blocks);
         let mut plan = CrcPlan::new(0..src.size(), src.size(), blocks * THREADS);
-        let (mut data, mut sum) = (src.address(), sums + 4 * slot);
+        let mut data = src.address();
+        let mut sum = sums + 4 * slot;
         let mut arguments: [*mut c_void; 7] = [
             (&raw mut data).cast(),
             (&raw mut plan.vectors).cast(),

@@ -37,7 +37,9 @@ impl Codec {
             }
         };
         let function = self.kernels.function(names[usize::from(job.scheme.wide)])?;
-        let (mut raw, mut size, mut mapped) = (job.raw.address(), job.raw.size(), 0);
+        let mut raw = job.raw.address();
+        let mut size = job.raw.size();
+        let mut mapped = 0;
         let mut has_exponents = u32::from(job.scheme.has_exponents);
         // SAFETY: `mapped` outlives the call, which refuses memory that is not pinned.
         unsafe { call!(cuMemHostGetDevicePointer_v2(&mut mapped, host, 0)) }?;

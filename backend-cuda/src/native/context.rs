@@ -68,7 +68,7 @@ impl Card {
         self.has(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY)
     }
 
-    /// Whether it hangs on the host's own memory bus, as with NVLink, and not on PCIe.
+    /// Whether it is on the host's own memory bus, as with NVLink, and not a discrete GPU on PCIe.
     pub fn is_coherent_with_host(self) -> bool {
         self.is_integrated()
             || self.has(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED)
@@ -139,7 +139,8 @@ impl Context {
     }
 
     pub fn memory(&self) -> Result<MemoryInfo> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: both outlive the call.
         self.enter(|| unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) })?;
         Ok(MemoryInfo::new(free as u64, total as u64))

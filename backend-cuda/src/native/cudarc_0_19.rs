@@ -100,7 +100,8 @@ impl<B, T: Element> View<B, T> {
                 format!("{loan:?} is not {}", T::DTYPE),
             ));
         }
-        let (address, len) = (loan.address().unwrap_or(0), loan.shape().element_count() as usize);
+        let address = loan.address().unwrap_or(0);
+        let len = loan.shape().element_count() as usize;
         Ok(Self { address, len, stream: cudarc_stream_of(loan.stream())?, loan: PhantomData })
     }
 

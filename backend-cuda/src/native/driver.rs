@@ -74,7 +74,8 @@ fn load() -> Result<libloading::Library> {
     unsafe { call!(cuInit(0)).and_then(|()| call!(cuDriverGetVersion(&mut version))) }
         .map_err(|error| unavailable(format!("the NVIDIA driver does not start: {error}")))?;
     if version < OLDEST_VERSION {
-        let (major, minor) = (version / 1000, version % 1000 / 10);
+        let major = version / 1000;
+        let minor = version % 1000 / 10;
         return Err(unavailable(format!(
             "the NVIDIA driver is for CUDA {major}.{minor}: 12 or later is needed"
         )));

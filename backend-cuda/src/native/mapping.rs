@@ -35,7 +35,8 @@ pub(crate) fn page_size(context: &Context) -> Result<Option<u64>> {
     {
         return Ok(None);
     }
-    let (mut size, least) = (0, CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    let mut size = 0;
+    let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
     // SAFETY: both pointers outlive the call.
     context.enter(|| unsafe {
         call!(cuMemGetAllocationGranularity(&mut size, &properties(context), least))
@@ -92,7 +93,9 @@ unsafe impl AddressSpace for Space {
     }
 
     fn map(&mut self, offset: u64, size: u64) -> Result<()> {
-        let (context, address, len) = (&self.0.context, self.0.address + offset, size as usize);
+        let context = &self.0.context;
+        let address = self.0.address + offset;
+        let len = size as usize;
         let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
         let access = CUmemAccessDesc { location: location(context), flags };
         // SAFETY: the driver checks that the page is reserved and unmapped. The mapping keeps the

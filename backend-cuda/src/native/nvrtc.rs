@@ -102,7 +102,8 @@ impl Nvrtc {
         type Compile = unsafe extern "C" fn(Handle, c_int, Names) -> c_int;
         type Destroy = unsafe extern "C" fn(*mut Handle) -> c_int;
 
-        let (code, target) = (c_string(code)?, format!("--gpu-architecture={architecture}"));
+        let code = c_string(code)?;
+        let target = format!("--gpu-architecture={architecture}");
         let options = [&target]
             .into_iter()
             .chain(options)
@@ -112,10 +113,8 @@ impl Nvrtc {
         // SAFETY: these are the functions' types, the strings outlive the calls, and the program is
         // destroyed after its last use.
         unsafe {
-            let (compile, destroy) = (
-                self.function::<Compile>("nvrtcCompileProgram")?,
-                self.function::<Destroy>("nvrtcDestroyProgram")?,
-            );
+            let compile = self.function::<Compile>("nvrtcCompileProgram")?;
+            let destroy = self.function::<Destroy>("nvrtcDestroyProgram")?;
             let mut program = null_mut();
             let status = self.function::<Create>("nvrtcCreateProgram")?(
                 &mut program,

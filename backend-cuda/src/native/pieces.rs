@@ -45,7 +45,9 @@ impl PieceCopier {
         pieces: &'a [Piece],
         direction: Direction,
     ) -> Result<Vec<&'a Piece>> {
-        let (mut mapping, mut small, mut others) = (Mapping::default(), Vec::new(), Vec::new());
+        let mut mapping = Mapping::default();
+        let mut small = Vec::new();
+        let mut others = Vec::new();
         // DMAs need no kernel, so they also stand in for one that does not load.
         let function = (pieces.len() >= LEAST_PIECES).then(|| self.0.function(c"copy_pieces").ok());
         let Some(function) = function.flatten() else { return Ok(pieces.iter().collect()) };
@@ -87,7 +89,8 @@ impl Mapping {
         span.region().owner::<Pinned>()?;
         let region = span.address() - span.offset();
         if self.0.is_none_or(|(known, _)| known != region) {
-            let (start, mut mapped) = (span.region().span().host_pointer()?.cast(), 0);
+            let start = span.region().span().host_pointer()?.cast();
+            let mut mapped = 0;
             // SAFETY: `mapped` outlives the call, which only looks the address up.
             let found = unsafe { call!(cuMemHostGetDevicePointer_v2(&mut mapped, start, 0)) };
             self.0 = Some((region, found.ok().map(|()| mapped)));

@@ -30,7 +30,8 @@ pub(crate) struct CudaProgram {
 
 impl CudaProgram {
     pub fn load(context: Arc<Context>, source: &Source) -> Result<Self> {
-        let (threads, shared_memory) = (source.threads.clone()?, source.shared_memory);
+        let threads = source.threads.clone()?;
+        let shared_memory = source.shared_memory;
         let compiled = compile(&context, source)?;
         let signature = Signature::parse(&compiled.ptx, &source.entry)?;
         let image = compiled.cubin.map_or_else(
@@ -46,7 +47,8 @@ impl CudaProgram {
             threads,
             shared_memory,
         };
-        let (entry, mut limit) = (nvrtc::c_string(&source.entry)?, 0);
+        let entry = nvrtc::c_string(&source.entry)?;
+        let mut limit = 0;
         // SAFETY: the module is loaded, and the name and the results outlive the calls.
         context.enter(|| unsafe {
             call!(cuModuleGetFunction(&mut program.function.0, module.0, entry.as_ptr()))?;
@@ -122,7 +124,8 @@ fn compile(context: &Context, source: &Source) -> Result<Compiled> {
 
 /// The context is current.
 fn load_module(image: &[u8]) -> Result<CUmodule> {
-    let (mut module, mut log) = (null_mut(), vec![0u8; 16 << 10]);
+    let mut module = null_mut();
+    let mut log = vec![0u8; 16 << 10];
     let mut options =
         [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
     let mut values =

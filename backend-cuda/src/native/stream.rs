@@ -30,7 +30,8 @@ pub(crate) struct Tools {
 
 impl Tools {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let (checksum, codec) = (Checksum::new(context.clone())?, Codec::new(context.clone())?);
+        let checksum = Checksum::new(context.clone())?;
+        let codec = Codec::new(context.clone())?;
         Ok(Self {
             checksum,
             codec,
@@ -53,7 +54,8 @@ impl CudaStream {
     /// A lower `priority` goes first.
     pub fn new(context: Arc<Context>, tools: Arc<Tools>, priority: i32) -> Result<Self> {
         // Non-blocking, so that other code's work on the default stream does not serialise ours.
-        let (mut raw, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let mut raw = null_mut();
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: `raw` outlives the call.
         let create = || unsafe { call!(cuStreamCreateWithPriority(&mut raw, flags, priority)) };
         context.enter(create)?;
@@ -121,14 +123,16 @@ fn host_pointer(span: &Span) -> *mut c_void {
 // SAFETY: each call covers exactly its spans, and an event follows all earlier work on its stream.
 unsafe impl Stream for CudaStream {
     unsafe fn copy_to_device(&mut self, src: &Span, dst: &Span) -> Result<()> {
-        let (from, len) = (host_pointer(src), src.size() as usize);
+        let from = host_pointer(src);
+        let len = src.size() as usize;
         // SAFETY: the caller vouches for the spans.
         self.context
             .enter(|| unsafe { call!(cuMemcpyHtoDAsync_v2(dst.address(), from, len, self.raw.0)) })
     }
 
     unsafe fn copy_to_host(&mut self, src: &Span, dst: &Span) -> Result<()> {
-        let (to, len) = (host_pointer(dst), src.size() as usize);
+        let to = host_pointer(dst);
+        let len = src.size() as usize;
         // SAFETY: the caller vouches for the spans.
         self.context
             .enter(|| unsafe { call!(cuMemcpyDtoHAsync_v2(to, src.address(), len, self.raw.0)) })
@@ -188,7 +192,9 @@ unsafe impl Stream for CudaStream {
     }
 
     unsafe fn copy_from_peer(&mut self, peer: &dyn Executor, src: &Span, dst: &Span) -> Result<()> {
-        let (from, to, len) = (super::context_of(peer)?.raw, self.context.raw, src.size() as usize);
+        let from = super::context_of(peer)?.raw;
+        let to = self.context.raw;
+        let len = src.size() as usize;
         // SAFETY: the caller vouches for the spans, each of which lies in its context.
         self.context.enter(|| unsafe {
             call!(cuMemcpyPeerAsync(dst.address(), to.0, src.address(), from.0, len, self.raw.0))

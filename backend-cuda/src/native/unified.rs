@@ -56,8 +56,9 @@ unsafe impl Allocator for UnifiedAllocator {
             let message = format!("{size} of unified memory, beside {managed} in use, is more than the card has free, {free}");
             Error::new(ErrorKind::OutOfMemory, message)
         })?;
-        let (counted, mut address, flags) =
-            (Counted(size), 0, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32);
+        let counted = Counted(size);
+        let mut address = 0;
+        let flags = CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
         // SAFETY: `address` outlives the call.
         self.0.enter(|| unsafe { call!(cuMemAllocManaged(&mut address, size as usize, flags)) })?;
         let start = NonNull::new(std::ptr::with_exposed_provenance_mut::<u8>(address as usize));
@@ -88,7 +89,9 @@ pub(crate) unsafe fn advise(
     let device = |side| if side == Side::Host { HOST } else { card.0 };
     let missing =
         |error| Error::new(ErrorKind::Unsupported, format!("the driver takes no advice: {error}"));
-    let (library, address, len) = (driver::start()?, span.address(), span.size() as usize);
+    let library = driver::start()?;
+    let address = span.address();
+    let len = span.size() as usize;
     let (kind, side) = match advice {
         Advice::Prefer(side) => (CUmem_advise::CU_MEM_ADVISE_SET_PREFERRED_LOCATION, side),
         Advice::ReadMostly => (CUmem_advise::CU_MEM_ADVISE_SET_READ_MOSTLY, Side::Device),

@@ -61,7 +61,8 @@ fn leaving(
     mut plain: impl FnMut() -> Result<f64>,
 ) -> Result<Row> {
     // The kernel writes it in parts, since on wgpu it may not be able to bind it whole.
-    let (device, part_size) = (&bench.device, bench.tensor_size() as usize);
+    let device = &bench.device;
+    let part_size = bench.tensor_size() as usize;
     let mut parts = Set::of_parts(device, &bench.bytes, part_size)?;
     let add = bench.adding()?;
     bench.plain().upload(&[&bench.bytes])?;

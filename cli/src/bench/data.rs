@@ -13,7 +13,8 @@ pub fn random_bits(size: u64) -> Vec<u8> {
 fn normal() -> impl Iterator<Item = f32> {
     let mut random = fastrand::Rng::new();
     std::iter::repeat_with(move || {
-        let (radius, angle) = (1.0 - random.f32(), random.f32() * std::f32::consts::TAU);
+        let radius = 1.0 - random.f32();
+        let angle = random.f32() * std::f32::consts::TAU;
         (-2.0 * radius.ln()).sqrt() * angle.cos()
     })
 }
@@ -38,7 +39,9 @@ pub fn weights_from(path: &Path, size: u64) -> Result<Vec<u8>> {
         .entries()
         .iter()
         .filter(|entry| entry.dtype() == DType::BF16 && entry.byte_len() > 0);
-    let (mut entries, mut bytes, mut filled) = (entries.cycle(), vec![0; size as usize], 0);
+    let mut entries = entries.cycle();
+    let mut bytes = vec![0; size as usize];
+    let mut filled = 0;
     while filled < size {
         let none =
             || Error::new(ErrorKind::Format, format!("{} has no BF16 tensor", path.display()));

@@ -32,7 +32,8 @@ pub fn swap_experts(bench: &Bench) -> Result<Row> {
     let load = |number| device.load(bytes(number), DType::U32, [size / 4]).wait();
     let tensors = (0..TENSORS).map(load).collect::<Result<Vec<_>>>()?;
 
-    let (roomy, kernel) = (bench.open(2 * bench.size)?, bench.kernel("axpy")?);
+    let roomy = bench.open(2 * bench.size)?;
+    let kernel = bench.kernel("axpy")?;
     let pinned = pinned_copy(&roomy, &bench.bytes[..(offset(TENSORS) + size) as usize])?;
     let copies = roomy.create_stream()?;
     let empty_slot = |_| Ok((None, roomy.alloc(DType::U32, [size / 4]).wait()?));
@@ -40,7 +41,8 @@ pub fn swap_experts(bench: &Bench) -> Result<Row> {
     let mut slots: VecDeque<(_, TensorMut)> = (0..SLOTS).map(empty_slot).collect::<Result<_>>()?;
 
     let uses = uses((bench.rounds + 1) * bench.count(TOKENS_PER_ROUND));
-    let (misses, per_round) = (optimal_misses(&uses), uses.len() / (bench.rounds + 1));
+    let misses = optimal_misses(&uses);
+    let per_round = uses.len() / (bench.rounds + 1);
     let mut rounds = uses.chunks(per_round).zip(misses.chunks(per_round));
     let [ours, lru, link, moved @ ..] = sample_warm(bench.rounds, || {
         let (uses, misses) = rounds.next().expect("each round has its tokens, the warm-up too");
@@ -85,7 +87,8 @@ pub fn swap_experts(bench: &Bench) -> Result<Row> {
 
         // Rounds differ, so each time is scaled to an optimum of `bench.size` bytes.
         let optimum = (misses.iter().filter(|&&is_miss| is_miss).count() as u64 * size) as f64;
-        let (scale, link) = (bench.size as f64 / optimum, bench.raw.pinned(&[Way::Up])?);
+        let scale = bench.size as f64 / optimum;
+        let link = bench.raw.pinned(&[Way::Up])?;
         Ok([ours * scale, lru? * scale, link, by_ours as f64, by_lru as f64, optimum])
     })?;
     for (number, tensor) in tensors.iter().enumerate() {

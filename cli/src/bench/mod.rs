@@ -111,7 +111,8 @@ impl Bench<'_> {
         work: impl FnOnce() -> Result<T>,
     ) -> Result<(T, f64)> {
         let before = way.bytes(&self.device);
-        let (outcome, crossed) = (timed(work)?, way.bytes(&self.device) - before);
+        let outcome = timed(work)?;
+        let crossed = way.bytes(&self.device) - before;
         ensure(crossed == bytes, format!("{crossed} bytes crossed the link, not {bytes}"))
             .map(|()| outcome)
     }
@@ -162,9 +163,10 @@ struct NamedRow {
 pub fn run(arguments: &Arguments, settings: &Settings) -> Result<Measured, Failure> {
     let options = arguments.options()?;
     let device = open(options.clone())?;
-    let (size, rounds) =
-        (suitable_size(&device, settings.quick), if settings.quick { 3 } else { 9 });
-    let (options, raw) = (options.device(device.id()), RawLink::open(&device, size)?);
+    let size = suitable_size(&device, settings.quick);
+    let rounds = if settings.quick { 3 } else { 9 };
+    let options = options.device(device.id());
+    let raw = RawLink::open(&device, size)?;
     let bench = Bench {
         settings,
         options,

@@ -13,17 +13,22 @@ const SAMPLED_WORDS: u32 = 256;
 const PLAIN_SHARE: u64 = 8;
 
 pub fn offload_pass(bench: &Bench) -> Result<Row> {
-    let (total, budget, size) = (8 * bench.size, 2 * bench.size, bench.tensor_size());
-    let (count, bytes, raw) = (total / size, data::random_bits(size), &bench.raw);
-    let (device, roomy) = (bench.open(budget)?, bench.open(4 * size)?);
+    let total = 8 * bench.size;
+    let budget = 2 * bench.size;
+    let size = bench.tensor_size();
+    let count = total / size;
+    let bytes = data::random_bits(size);
+    let raw = &bench.raw;
+    let device = bench.open(budget)?;
+    let roomy = bench.open(4 * size)?;
     let resident = roomy.upload_bytes(&bytes, DType::U32, [size / 4]).wait()?;
     let mut expected = bytes[..4 * SAMPLED_WORDS as usize].to_vec();
     let set = Set::load(&device, bytes, DType::U32, count)?;
 
     let transfers = || Ok(raw.pinned(&[Way::Up])? * (total - budget) as f64 / bench.size as f64);
     let [link] = sample_warm(3, || transfers().map(|seconds| [seconds]))?;
-    let (kernel, microseconds) =
-        (bench.kernel("slow_copy")?, (link.median() / count as f64 * 1e6) as u32);
+    let kernel = bench.kernel("slow_copy")?;
+    let microseconds = (link.median() / count as f64 * 1e6) as u32;
     let step = |tensor: &Tensor| {
         let launch =
             tensor.device().launch(&kernel).input(tensor).output(DType::U32, [SAMPLED_WORDS]);
@@ -31,7 +36,8 @@ pub fn offload_pass(bench: &Bench) -> Result<Row> {
     };
     let mut crossed = 0;
     let mut pass = || {
-        let (before, mut samples) = (device.stats().bytes_to_device, Vec::new());
+        let before = device.stats().bytes_to_device;
+        let mut samples = Vec::new();
         let taken = seconds(|| {
             samples = set.tensors.iter().map(step).collect::<Result<_>>()?;
             device.sync_all().wait()
@@ -57,7 +63,8 @@ pub fn offload_pass(bench: &Bench) -> Result<Row> {
         Ok([pass()?, plain * PLAIN_SHARE as f64, kernels, transfers()?])
     })?;
     set.verify()?;
-    let (kernels, transfers) = (kernels.median(), transfers.median());
+    let kernels = kernels.median();
+    let transfers = transfers.median();
     let [total_shown, budget, crossed] = [total, budget, crossed].map(ByteSize);
     let work = format!(
         "{total_shown} under {budget}, {crossed} on the link; kernels {kernels:.3} s, link {transfers:.3} s"

@@ -107,7 +107,8 @@ impl RawLink {
     fn copy(&self, ways: &[Way], [from, to]: [&Span; 2]) -> Result<f64> {
         let queue = |&way: &Way| {
             let lane = if way == Way::Up { &self.up } else { &self.down };
-            let (mut stream, device) = (lane.stream.borrow_mut(), lane.device.part(0, from.size()));
+            let mut stream = lane.stream.borrow_mut();
+            let device = lane.device.part(0, from.size());
             // SAFETY: each way has memory of its own, and is waited for below, also after an error.
             let queued = unsafe {
                 match way {

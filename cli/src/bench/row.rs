@@ -71,7 +71,8 @@ pub fn sample<const N: usize>(
     rounds: usize,
     mut round: impl FnMut() -> Result<[f64; N]>,
 ) -> Result<[Samples; N]> {
-    let (start, mut taken) = (Instant::now(), Vec::new());
+    let start = Instant::now();
+    let mut taken = Vec::new();
     // An odd number has a median.
     while taken.len() < rounds
         && !(taken.len() >= 3 && taken.len() % 2 == 1 && start.elapsed() > ROW_TIME)

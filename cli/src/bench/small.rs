@@ -19,7 +19,8 @@ impl Bench<'_> {
 
 pub fn upload_small(bench: &Bench) -> Result<Row> {
     let parts: Vec<_> = bench.bytes.chunks(SMALL).take(bench.count(10_000)).collect();
-    let (device, bytes) = (&bench.device, parts.len() * SMALL);
+    let device = &bench.device;
+    let bytes = parts.len() * SMALL;
     let slices =
         parts.iter().map(|part| HostSlice::new(part, [SMALL])).collect::<Result<Vec<_>>>()?;
     let [ours, plain, link] = sample_warm(bench.rounds, || {
@@ -44,7 +45,8 @@ pub fn upload_small(bench: &Bench) -> Result<Row> {
 
 pub fn download_small(bench: &Bench) -> Result<Row> {
     let parts: Vec<_> = bench.bytes.chunks(SMALL).take(2 * bench.count(1000)).collect();
-    let (device, add) = (&bench.device, bench.adding()?);
+    let device = &bench.device;
+    let add = bench.adding()?;
     // Every other one, so that no two lie side by side.
     let mut set = Set::of_parts(device, &bench.bytes[..parts.len() * SMALL], SMALL)?;
     let wanted: Vec<_> = parts.into_iter().step_by(2).collect();
@@ -78,10 +80,12 @@ pub fn round_trip(bench: &Bench) -> Result<Row> {
 }
 
 pub fn alloc_free(bench: &Bench) -> Result<Row> {
-    let (times, alloc) = (bench.count(20_000), || bench.device.alloc(DType::U8, [MIB]).wait());
+    let times = bench.count(20_000);
+    let alloc = || bench.device.alloc(DType::U8, [MIB]).wait();
     let [ours, plain] = sample_warm(bench.rounds, || {
         let ours = seconds(|| (0..times).try_for_each(|_| alloc().map(drop)))?;
-        let (before, _tensor) = (bench.device.stats().live, alloc()?);
+        let before = bench.device.stats().live;
+        let _tensor = alloc()?;
         ensure(bench.device.stats().live >= before + MIB, "it has taken no memory")?;
         Ok([ours, seconds(|| bench.plain().alloc_free(MIB, times))?])
     })?;
@@ -89,11 +93,15 @@ pub fn alloc_free(bench: &Bench) -> Result<Row> {
 }
 
 pub fn launch(bench: &Bench) -> Result<Row> {
-    let (device, kernel, times) = (&bench.device, plain::kernel(), bench.count(2000));
+    let device = &bench.device;
+    let kernel = plain::kernel();
+    let times = bench.count(2000);
     let parts: Vec<_> = bench.bytes.chunks(4 * LAUNCH_WORDS as usize).take(3).collect();
     let upload =
         |index: usize| device.upload_bytes(parts[index], DType::U32, [LAUNCH_WORDS]).wait();
-    let (x, y, mut sums) = (upload(0)?, upload(1)?, upload(2)?.copy().wait()?);
+    let x = upload(0)?;
+    let y = upload(1)?;
+    let mut sums = upload(2)?.copy().wait()?;
     bench.plain().upload(&parts)?;
     let [ours, plain] = sample_warm(bench.rounds, || {
         let ((), ours) = bench.crossing(Way::Up, 0, || {
@@ -117,8 +125,8 @@ pub fn upload_sizes(bench: &Bench) -> Result<Row> {
     for size in
         std::iter::successors(Some(4), |size| Some(size * 4)).take_while(|&size| size <= bench.size)
     {
-        let (bytes, times) =
-            (&bench.bytes[..size as usize], (4 * MIB / size).clamp(1, bench.count(200) as u64));
+        let bytes = &bench.bytes[..size as usize];
+        let times = (4 * MIB / size).clamp(1, bench.count(200) as u64);
         let upload = || {
             bench
                 .device

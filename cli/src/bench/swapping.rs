@@ -15,7 +15,8 @@ pub struct Set {
 impl Set {
     /// Each holds the same bytes, but for its number in the first.
     pub fn load(device: &Device, mut bytes: Vec<u8>, dtype: DType, count: u64) -> Result<Self> {
-        let (mut tensors, mut checksums) = (Vec::new(), Vec::new());
+        let mut tensors = Vec::new();
+        let mut checksums = Vec::new();
         for number in 0..count {
             bytes[0] = number as u8;
             let elements = bytes.len() as u64 * 8 / dtype.bits();
@@ -68,7 +69,8 @@ fn swap(device: &Device, moves: &[(&Set, Way)]) -> Result<(f64, u64)> {
         let started: Vec<_> = moves.iter().flat_map(|(set, way)| set.start(*way)).collect();
         started.into_iter().try_for_each(Completion::wait)
     })?;
-    let (after, mut most) = (device.stats(), 0);
+    let after = device.stats();
+    let mut most = 0;
     for &(set, way) in moves {
         let crossed = match way {
             Way::Up => after.bytes_to_device - before.bytes_to_device,
@@ -94,13 +96,17 @@ fn round_trips(
     ways: &[Way],
     what: &str,
 ) -> Result<Row> {
-    let (device, add) = (bench.open(2 * bench.size)?, bench.adding()?);
-    let (mut set, mut crossed) = (Set::load(&device, bytes, dtype, Bench::TENSORS)?, 0);
-    let (raw, size) = (&bench.raw, bench.size);
+    let device = bench.open(2 * bench.size)?;
+    let add = bench.adding()?;
+    let mut set = Set::load(&device, bytes, dtype, Bench::TENSORS)?;
+    let mut crossed = 0;
+    let raw = &bench.raw;
+    let size = bench.size;
     let [down, plain_down, link_down, up, plain_up, link_up] = sample_warm(bench.rounds, || {
         set.rewrite(&device, &add)?;
         let (down, _) = swap(&device, &[(&set, Way::Down)])?;
-        let (link_down, link_up) = (raw.pinned(&[Way::Down])?, raw.pinned(&[Way::Up])?);
+        let link_down = raw.pinned(&[Way::Down])?;
+        let link_up = raw.pinned(&[Way::Up])?;
         let up;
         (up, crossed) = swap(&device, &[(&set, Way::Up)])?;
         set.verify()?;
@@ -139,10 +145,12 @@ pub fn swap_random(bench: &Bench) -> Result<Row> {
 }
 
 pub fn swap_duplex(bench: &Bench) -> Result<Row> {
-    let (device, add) = (bench.open(3 * bench.size)?, bench.adding()?);
+    let device = bench.open(3 * bench.size)?;
+    let add = bench.adding()?;
     let load =
         || Set::load(&device, data::random_bits(bench.tensor_size()), DType::U32, Bench::TENSORS);
-    let (mut leaving, mut arriving) = (load()?, load()?);
+    let mut leaving = load()?;
+    let mut arriving = load()?;
     swap(&device, &[(&arriving, Way::Down)])?;
     let both = [Way::Up, Way::Down];
     let [ours, plain, link] = sample_warm(bench.rounds, || {

@@ -90,7 +90,8 @@ impl ConformSettings {
 #[cfg(feature = "cpu")]
 fn strict_card(seed: u64) -> Result<(Registry, Audit)> {
     use tensorferry::cpu::strict::{Strict, StrictOptions};
-    let (card, mut registry) = (Strict::new(StrictOptions::new().seed(seed)), Registry::new());
+    let card = Strict::new(StrictOptions::new().seed(seed));
+    let mut registry = Registry::new();
     card.register(&mut registry)?;
     Ok((registry, Box::new(move || card.finish())))
 }
@@ -104,7 +105,8 @@ fn strict_card(_seed: u64) -> Result<(Registry, Audit)> {
 impl Venue<'_> {
     /// Two at a time, since a case spends much of its time waiting.
     fn run_all(&self, cases: &[tensorferry_conformance::Case]) -> Vec<Case> {
-        let (next, bar) = (AtomicUsize::new(0), ProgressBar::new(cases.len() as u64));
+        let next = AtomicUsize::new(0);
+        let bar = ProgressBar::new(cases.len() as u64);
         let reports: Vec<_> = cases.iter().map(|_| OnceLock::new()).collect();
         let work = || {
             let places = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
@@ -158,7 +160,8 @@ pub fn conform(arguments: &Arguments, settings: &ConformSettings) -> Result<Conf
         )));
     }
     let options = if settings.strict { Options::new() } else { arguments.options()? };
-    let (venue, mut soak) = (Venue { settings, subject: settings.open(options)?.0 }, None);
+    let venue = Venue { settings, subject: settings.open(options)?.0 };
+    let mut soak = None;
     let cases: Vec<_> = match settings.soak {
         Some(steps) => {
             vec![venue.run("soak", |subject| match Soak::run(subject, steps, settings.seed) {

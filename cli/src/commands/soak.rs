@@ -33,8 +33,9 @@ impl Soak {
         let program = |round: u64| Program::random(seed.wrapping_add(round), THREADS, STEPS);
         let device = pollster::block_on(program(0).open(subject))?;
         let rounds = steps.div_ceil((THREADS * STEPS) as u64);
-        let (mut tally, mut process_bytes, mut driver_bytes) =
-            (Tally::default(), Vec::new(), Vec::new());
+        let mut tally = Tally::default();
+        let mut process_bytes = Vec::new();
+        let mut driver_bytes = Vec::new();
         for round in (0..rounds).progress_count(rounds) {
             tally += run_watched(program(round), subject, &device)
                 .map_err(|error| error.context(format_args!("round {round}")))?;
@@ -75,7 +76,8 @@ impl Soak {
 /// A program that hangs fails, and its threads are left behind.
 fn run_watched(program: Program, subject: &Subject, device: &Device) -> Result<Tally> {
     let (sender, receiver) = mpsc::channel();
-    let (subject, device) = (subject.clone(), device.clone());
+    let subject = subject.clone();
+    let device = device.clone();
     std::thread::spawn(move || sender.send(pollster::block_on(program.run_on(&subject, &device))));
     let outcome = receiver.recv_timeout(PATIENCE);
     outcome.map_err(|error| Error::new(ErrorKind::Backend, format!("it has not ended: {error}")))?

@@ -77,7 +77,8 @@ fn verify(
         Ok(tensors)
     })?;
 
-    let (mut mismatched, mut phases) = (BTreeSet::new(), Vec::new());
+    let mut mismatched = BTreeSet::new();
+    let mut phases = Vec::new();
     for pass in 1..=passes {
         let checksum = |index: usize, entry: &Entry| {
             let in_tensor = |error: Error| error.context(format_args!("tensor {:?}", entry.name()));
@@ -125,9 +126,11 @@ fn each<T>(
 }
 
 fn timed<T>(device: &Device, work: impl FnOnce() -> Result<T>) -> Result<(T, Phase)> {
-    let (before, start) = (device.stats(), Instant::now());
+    let before = device.stats();
+    let start = Instant::now();
     let made = work()?;
-    let (seconds, after) = (start.elapsed().as_secs_f64(), device.stats());
+    let seconds = start.elapsed().as_secs_f64();
+    let after = device.stats();
     let bytes_to_device = after.bytes_to_device - before.bytes_to_device;
     Ok((
         made,

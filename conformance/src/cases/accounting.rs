@@ -15,7 +15,9 @@ cases![
 async fn statistics_are_exact_after_every_step(subject: &Subject) -> Verdict {
     let device = subject.open_with_budget(256 * MIB).await?;
     let rounding = if device.capabilities().pooling { ALIGNMENT } else { 16 };
-    let (mut random, mut live, mut peak) = (fastrand::Rng::with_seed(1), Vec::new(), 0);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut live = Vec::new();
+    let mut peak = 0;
     for _ in 0..600 {
         if live.len() > random.usize(..40) {
             live.swap_remove(random.usize(..live.len()));
@@ -26,7 +28,8 @@ async fn statistics_are_exact_after_every_step(subject: &Subject) -> Verdict {
             let lease = if random.u8(..4) == 0 { Some(tensor.lease().await?) } else { None };
             live.push((tensor, lease));
         }
-        let (stats, all) = (device.stats(), || live.iter().map(|(tensor, _)| tensor));
+        let stats = device.stats();
+        let all = || live.iter().map(|(tensor, _)| tensor);
         let leased = live.iter().flat_map(|(_, lease)| lease).map(|lease| lease.tensor());
         ensure_eq!(stats.requested, all().map(|tensor| tensor.byte_len()).sum::<u64>());
         ensure_eq!(stats.live, all().map(|tensor| tensor.allocated_size()).sum::<u64>());
@@ -76,7 +79,8 @@ async fn running_out_leaves_no_trace(subject: &Subject) -> Verdict {
 }
 
 async fn live_tensors_are_aligned_and_never_overlap(subject: &Subject) -> Verdict {
-    let (device, mut tensors) = (subject.open_with_budget(64 * MIB).await?, Vec::new());
+    let device = subject.open_with_budget(64 * MIB).await?;
+    let mut tensors = Vec::new();
     for (len, seed) in [1, 300, 70 * KIB, 2 * MIB + 1].into_iter().cycle().zip(0..40) {
         tensors.push(noisy(&device, len, seed).await?);
     }

@@ -12,7 +12,8 @@ cases![
 ];
 
 async fn a_tensor_is_copied_to_another_device(subject: &Subject) -> Verdict {
-    let (first, second) = (subject.open().await?, subject.open_with_budget(40 * MIB).await?);
+    let first = subject.open().await?;
+    let second = subject.open_with_budget(40 * MIB).await?;
     for len in [0, 3, 33 * MIB + 1, 41 * MIB] {
         let (tensor, bytes) = noisy(&first, len, len).await?;
         let copy = tensor.copy_to(&second).await?;
@@ -29,7 +30,8 @@ async fn a_tensor_is_copied_to_another_device(subject: &Subject) -> Verdict {
 }
 
 async fn a_copy_waits_for_the_kernel_that_writes_its_source(subject: &Subject) -> Verdict {
-    let (first, second) = (subject.open().await?, subject.open().await?);
+    let first = subject.open().await?;
+    let second = subject.open().await?;
     for round in 1..4 {
         let written =
             slow_copy(subject, &filled(&first, 100_000, round).await?, &first.stream()).await?;
@@ -42,11 +44,11 @@ async fn a_copy_waits_for_the_kernel_that_writes_its_source(subject: &Subject) -
 }
 
 async fn copies_in_opposite_directions_both_finish(subject: &Subject) -> Verdict {
-    let (first, second) =
-        (subject.open_with_budget(2 * MIB).await?, subject.open_with_budget(2 * MIB).await?);
+    let first = subject.open_with_budget(2 * MIB).await?;
+    let second = subject.open_with_budget(2 * MIB).await?;
     for round in 0..10 {
-        let (there, back) =
-            (noisy(&first, 2 * MIB, round).await?, noisy(&second, 2 * MIB, round + 100).await?);
+        let there = noisy(&first, 2 * MIB, round).await?;
+        let back = noisy(&second, 2 * MIB, round + 100).await?;
         let (there_copy, back_copy) = zip(there.0.copy_to(&second), back.0.copy_to(&first)).await;
         holds(&there_copy?, &there.1).await?;
         holds(&back_copy?, &back.1).await?;
@@ -55,7 +57,8 @@ async fn copies_in_opposite_directions_both_finish(subject: &Subject) -> Verdict
 }
 
 async fn a_label_shows_in_the_error(subject: &Subject) -> Verdict {
-    let (first, second) = (subject.open().await?, subject.open_with_budget(MIB).await?);
+    let first = subject.open().await?;
+    let second = subject.open_with_budget(MIB).await?;
     let _lease = second.zeros(DType::U8, [MIB]).await?.lease().await?;
     let (tensor, bytes) = noisy(&first, MIB, 1).await?;
     let route = format!("from {} to {}", first.id(), second.id());

@@ -45,7 +45,8 @@ async fn any_mix_of_sizes_is_exact_in_a_fragmented_pool(subject: &Subject) -> Ve
         [Options::new(), Options::new().pinned_budget(0), Options::new().staging_budget(64 * KIB)]
     {
         let device = subject.open_with(options).await?;
-        let (first, second) = (parts(900, 1), parts(700, 2));
+        let first = parts(900, 1);
+        let second = parts(700, 2);
         let neighbours: Vec<_> = upload(&device, &first).await?.into_iter().step_by(2).collect();
         device.sync_all().await?;
         let before = device.stats().bytes_to_device;
@@ -61,7 +62,8 @@ async fn any_mix_of_sizes_is_exact_in_a_fragmented_pool(subject: &Subject) -> Ve
 }
 
 async fn a_batch_keeps_to_the_budgets(subject: &Subject) -> Verdict {
-    let (device, parts) = (subject.open_with_budget(MIB).await?, parts(500, 3));
+    let device = subject.open_with_budget(MIB).await?;
+    let parts = parts(500, 3);
     let loaded =
         device.load_many(parts.iter().map(|part| (&part[..], DType::U8, [part.len()]))).await?;
     ensure_eq!(device.stats().evictions, 0);
@@ -80,7 +82,8 @@ async fn a_batch_keeps_to_the_budgets(subject: &Subject) -> Verdict {
 }
 
 async fn a_batch_waits_for_the_kernels_that_it_depends_on(subject: &Subject) -> Verdict {
-    let (device, other) = (subject.open_with_budget(MIB).await?, subject.open().await?);
+    let device = subject.open_with_budget(MIB).await?;
+    let other = subject.open().await?;
     for round in 0..10 {
         let sources =
             [filled(&device, 60_000, round).await?, filled(&device, 60_000, round + 1).await?];
@@ -100,7 +103,8 @@ async fn a_batch_waits_for_the_kernels_that_it_depends_on(subject: &Subject) -> 
 }
 
 async fn a_source_that_fails_fails_its_batch_and_leaves_nothing(subject: &Subject) -> Verdict {
-    let (device, bytes) = (subject.open().await?, noise(4 * KIB, 1));
+    let device = subject.open().await?;
+    let bytes = noise(4 * KIB, 1);
     let sources =
         (0..1000).map(|index| (&bytes[usize::from(index == 900)..], DType::U8, [4 * KIB]));
     refused(device.load_many(sources).await.map(drop), ErrorKind::OutOfBounds, &["4095"])?;

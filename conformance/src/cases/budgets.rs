@@ -48,8 +48,8 @@ async fn a_budget_below_the_leases_is_refused(subject: &Subject) -> Verdict {
 async fn a_tensor_that_no_longer_fits_stays_usable(subject: &Subject) -> Verdict {
     let device = subject.open_with_budget(32 * MIB).await?;
     let (tensor, bytes) = noisy(&device, 9 * MIB, 1).await?;
-    let (mut unwritten, mut model) =
-        (device.alloc(DType::U8, [9 * MIB]).await?, vec![0; bytes.len()]);
+    let mut unwritten = device.alloc(DType::U8, [9 * MIB]).await?;
+    let mut model = vec![0; bytes.len()];
     device.set_budget(4 * MIB).await?;
     holds(&tensor, &bytes).await?;
     same_bytes(&unwritten.to_vec::<u8>().await?, &model)?;

@@ -13,13 +13,16 @@ cases![
 ];
 
 async fn results_are_outputs_constants_donors_and_updates(subject: &Subject) -> Verdict {
-    let (device, axpy, add) =
-        (subject.open().await?, subject.kernel("axpy")?, subject.kernel("add")?);
+    let device = subject.open().await?;
+    let axpy = subject.kernel("axpy")?;
+    let add = subject.kernel("add")?;
     let mut builder = Computation::builder();
-    let (x, donor, variable, factor) =
-        (builder.input(), builder.donated(), builder.variable(), builder.scalar());
-    let (constant, old) =
-        (builder.constant(&filled(&device, 4, 100).await?), builder.value_of(variable));
+    let x = builder.input();
+    let donor = builder.donated();
+    let variable = builder.variable();
+    let factor = builder.scalar();
+    let constant = builder.constant(&filled(&device, 4, 100).await?);
+    let old = builder.value_of(variable);
     let mut step = builder.step(axpy, 1);
     let sum = step.input(x).input(old).output(DType::U32, [2, 2]);
     step.scalar_parameter(factor).scalar(4u32);
@@ -33,7 +36,8 @@ async fn results_are_outputs_constants_donors_and_updates(subject: &Subject) -> 
         [Parameter::Input, Parameter::Donated, Parameter::Variable, Parameter::Scalar]
     );
 
-    let (x, mut donor) = (filled(&device, 4, 2).await?, filled(&device, 4, 0).await?);
+    let x = filled(&device, 4, 2).await?;
+    let mut donor = filled(&device, 4, 0).await?;
     let variable = Variable::new(filled(&device, 4, 5).await?);
     for (factor, old, sum) in [(3u32, 5, 12), (10, 12, 33)] {
         let context = device
@@ -63,11 +67,14 @@ async fn results_are_outputs_constants_donors_and_updates(subject: &Subject) -> 
 
 /// The first step writes in place, so the run is committed while later steps wait for memory.
 async fn a_computation_may_exceed_the_budget(subject: &Subject) -> Verdict {
-    let (axpy, add, count) = (subject.kernel("axpy")?, subject.kernel("add")?, (MIB / 4) as u32);
+    let axpy = subject.kernel("axpy")?;
+    let add = subject.kernel("add")?;
+    let count = (MIB / 4) as u32;
     for options in [Options::new(), Options::new().pinned_budget(0)] {
         let device = subject.open_with(options.budget(4 * MIB)).await?;
         let mut builder = Computation::builder();
-        let (counter, last) = (builder.variable(), builder.donated());
+        let counter = builder.variable();
+        let last = builder.donated();
         let mut sum = builder.value_of(counter);
         builder.step(add, 16).update(sum).scalar(1u32).scalar(count);
         for weight in 1..=8 {
@@ -79,8 +86,8 @@ async fn a_computation_may_exceed_the_budget(subject: &Subject) -> Verdict {
         builder.step(axpy, 16).input(sum).input(sum).update(last).scalar(1u32).scalar(count);
         let computation = builder.build(sum)?;
 
-        let (counter, mut last) =
-            (Variable::new(filled(&device, count, 0).await?), filled(&device, count, 0).await?);
+        let counter = Variable::new(filled(&device, count, 0).await?);
+        let mut last = filled(&device, count, 0).await?;
         let mut sums = Vec::new();
         for _ in 0..4 {
             sums.push(
@@ -98,7 +105,8 @@ async fn a_computation_may_exceed_the_budget(subject: &Subject) -> Verdict {
 }
 
 async fn a_step_that_cannot_run_stops_the_earlier_ones_too(subject: &Subject) -> Verdict {
-    let (device, add) = (subject.open_with_budget(4 * MIB).await?, subject.kernel("add")?);
+    let device = subject.open_with_budget(4 * MIB).await?;
+    let add = subject.kernel("add")?;
     let _lease = device.zeros(DType::U8, [2 * MIB]).await?.lease().await?;
     let mut x = filled(&device, 4, 1).await?;
     for (size, kind) in [(3 * MIB, ErrorKind::FullNow), (5 * MIB, ErrorKind::NeverFits)] {
@@ -114,8 +122,9 @@ async fn a_step_that_cannot_run_stops_the_earlier_ones_too(subject: &Subject) ->
 }
 
 async fn mistakes_in_a_signature_are_refused(subject: &Subject) -> Verdict {
-    let (device, add, invalid) =
-        (subject.open().await?, subject.kernel("add")?, ErrorKind::InvalidInput);
+    let device = subject.open().await?;
+    let add = subject.kernel("add")?;
+    let invalid = ErrorKind::InvalidInput;
     let mut builder = Computation::builder();
     let input = builder.input();
     builder.step(add, 1).update(input);
@@ -127,14 +136,18 @@ async fn mistakes_in_a_signature_are_refused(subject: &Subject) -> Verdict {
     refused(builder.build(donor), invalid, &["also another of its arguments"])?;
 
     let mut builder = Computation::builder();
-    let (input, first, second) = (builder.input(), builder.variable(), builder.variable());
+    let input = builder.input();
+    let first = builder.variable();
+    let second = builder.variable();
     builder.assign(first, input);
     builder.assign(second, input);
     let assign = builder.build(input)?;
     let mut builder = Computation::builder();
-    let (donor, mut unique) = (builder.donated(), device.alloc(DType::U32, [1]).await?);
+    let donor = builder.donated();
+    let mut unique = device.alloc(DType::U32, [1]).await?;
     refused(device.run(&builder.build(donor)?).write(&mut unique).await, invalid, &["TensorMut"])?;
-    let (x, floats) = (filled(&device, 4, 1).await?, Variable::uninit(&device, DType::F32));
+    let x = filled(&device, 4, 1).await?;
+    let floats = Variable::uninit(&device, DType::F32);
     let words = Variable::uninit(&device, DType::U32);
     refused(device.run(&assign).input(&x).await, invalid, &["takes 3", "has 1"])?;
     refused(

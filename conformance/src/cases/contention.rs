@@ -84,7 +84,10 @@ async fn kept_tensors_move_aside_for_a_large_one(subject: &Subject) -> Verdict {
         ensure!(tensor.is_on_device());
         holds(tensor, bytes).await?;
     }
-    ensure!(large.freeze().is_on_device() && device.stats().leased == 40 * 64 * KIB, device.stats());
+    ensure!(
+        large.freeze().is_on_device() && device.stats().leased == 40 * 64 * KIB,
+        device.stats()
+    );
     Ok(())
 }
 
@@ -96,7 +99,9 @@ async fn closures_in_operations_may_wait(subject: &Subject) -> Verdict {
     let (arrival, arrivals) = async_channel::unbounded::<()>();
     let (sender, receiver) = async_channel::unbounded();
     for (index, (tensor, _)) in tensors.iter().enumerate() {
-        let (tensor, arrival, arrivals) = (tensor.clone(), arrival.clone(), arrivals.clone());
+        let tensor = tensor.clone();
+        let arrival = arrival.clone();
+        let arrivals = arrivals.clone();
         let swap_out = move |()| {
             drop(arrival);
             tensorferry_core::Completion::new(async move { Ok(arrivals.recv().await) })

@@ -18,7 +18,8 @@ async fn a_copy_stays_on_the_device_and_is_independent(subject: &Subject) -> Ver
         let ((first, first_bytes), (second, second_bytes)) =
             (noisy(&device, len, 1).await?, noisy(&device, len, 2).await?);
         let before = device.stats();
-        let (kept, mut overwritten) = (first.copy().await?, first.copy().await?);
+        let kept = first.copy().await?;
+        let mut overwritten = first.copy().await?;
         overwritten.copy_from(&second).await?;
         let after = device.stats();
         ensure_eq!(

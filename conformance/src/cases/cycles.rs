@@ -33,7 +33,8 @@ async fn numbered(
 ) -> Verdict<Vec<Tensor>> {
     let mut tensors = Vec::new();
     for number in 0..count as u32 {
-        let (bytes, shape) = (number.to_le_bytes().repeat(size as usize / 4), [size / 4]);
+        let bytes = number.to_le_bytes().repeat(size as usize / 4);
+        let shape = [size / 4];
         tensors.push(match are_loaded {
             true => device.load(&bytes[..], DType::U32, shape).await?,
             false => device.upload_bytes(&bytes, DType::U32, shape).await?,
@@ -102,20 +103,20 @@ async fn a_cycle_moves_little_more_than_its_excess(subject: &Subject) -> Verdict
 }
 
 async fn a_cycle_of_kernels_with_outputs_does_too(subject: &Subject) -> Verdict {
-    let (device, axpy) = (open(subject, 128 * MIB).await?, subject.kernel("axpy")?);
+    let device = open(subject, 128 * MIB).await?;
+    let axpy = subject.kernel("axpy")?;
     let weights = numbered(&device, COUNT, SIZE, false).await?;
     for number in 1..=5 {
-        let (before, mut sum) = (device.stats(), device.zeros(DType::U32, [1024]).await?);
+        let before = device.stats();
+        let mut sum = device.zeros(DType::U32, [1024]).await?;
         for weight in &weights {
             let launch = device.launch(axpy).input(weight).input(&sum).output(DType::U32, [1024]);
             [sum] = launch.scalar(1u32).scalar(1024u32).grid(4).await?;
         }
         sum.ready().await?;
         let after = device.stats();
-        let (up, down) = (
-            after.bytes_to_device - before.bytes_to_device,
-            after.bytes_to_host - before.bytes_to_host,
-        );
+        let up = after.bytes_to_device - before.bytes_to_device;
+        let down = after.bytes_to_host - before.bytes_to_host;
         ensure!(number < 3 || (up <= allowed(128 * MIB) && down == 0), number, up, down);
         all_are(&sum, (0..COUNT as u32).sum()).await?;
     }
@@ -160,7 +161,8 @@ async fn a_declared_order_needs_no_learning(subject: &Subject) -> Verdict {
 async fn the_next_tensor_is_prefetched_unless_that_is_off(subject: &Subject) -> Verdict {
     for prefetch in [true, false] {
         let device = subject.open_with(Options::new().budget(8 * MIB).prefetch(prefetch)).await?;
-        let (tensors, mut missed) = (numbered(&device, 16, MIB, false).await?, 0);
+        let tensors = numbered(&device, 16, MIB, false).await?;
+        let mut missed = 0;
         for (tensor, step) in tensors.iter().cycle().zip(0..64) {
             missed += u32::from(step >= 48 && !tensor.is_on_device());
             tensor.lease().await?.tensor().ready().await?;
@@ -175,7 +177,8 @@ async fn the_next_tensor_is_prefetched_unless_that_is_off(subject: &Subject) -> 
 
 async fn with_no_cycle_the_least_recently_used_leaves(subject: &Subject) -> Verdict {
     let device = open(subject, 8 * MIB).await?;
-    let (tensors, mut recent) = (numbered(&device, 40, MIB, false).await?, Vec::from_iter(32..40));
+    let tensors = numbered(&device, 40, MIB, false).await?;
+    let mut recent = Vec::from_iter(32..40);
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..100 {
         let next = random.usize(..tensors.len());

@@ -33,13 +33,15 @@ pub(super) async fn check_upload(device: &Device, len: u64, skew: u64) -> Verdic
 
 /// Downloads `len` bytes to `skew` bytes into a buffer, and by each other way that there is.
 pub(super) async fn check_download(device: &Device, len: u64, skew: u64) -> Verdict {
-    let (bytes, mut tensors) = (noise(len, !len), Vec::new());
+    let bytes = noise(len, !len);
+    let mut tensors = Vec::new();
     for _ in 0..3 {
         let mut tensor = device.alloc(DType::U8, [len]).await?;
         set_raw_bytes(&mut tensor, &bytes).await?;
         tensors.push(tensor.freeze());
     }
-    let (mut buffer, range) = (noise(skew + len + 16, 1), skew as usize..(skew + len) as usize);
+    let mut buffer = noise(skew + len + 16, 1);
+    let range = skew as usize..(skew + len) as usize;
     let mut expected = buffer.clone();
     expected[range.clone()].copy_from_slice(&bytes);
     tensors[0].read_bytes(0, &mut buffer[range]).await?;
@@ -53,8 +55,10 @@ pub(super) async fn check_download(device: &Device, len: u64, skew: u64) -> Verd
 
 /// Writes and reads `len` bytes at `offset` within a tensor.
 pub(super) async fn check_range(device: &Device, len: u64, offset: u64) -> Verdict {
-    let (size, range) = (offset + len + 21, offset as usize..(offset + len) as usize);
-    let (mut tensor, mut model) = (device.alloc(DType::U8, [size]).await?, noise(size, offset));
+    let size = offset + len + 21;
+    let range = offset as usize..(offset + len) as usize;
+    let mut tensor = device.alloc(DType::U8, [size]).await?;
+    let mut model = noise(size, offset);
     set_raw_bytes(&mut tensor, &model).await?;
     let mut read = vec![0; range.len()];
     tensor.read_bytes(offset, &mut read).await?;
@@ -91,7 +95,8 @@ fn staircase() -> Vec<u32> {
 }
 
 async fn a_download_gives_what_kernels_alone_have_written(subject: &Subject) -> Verdict {
-    let (device, add) = (subject.open().await?, subject.kernel("add")?);
+    let device = subject.open().await?;
+    let add = subject.kernel("add")?;
     let mut x = device.zeros(DType::U32, [STEPS[0].1]).await?;
     for (amount, count) in STEPS {
         device.launch(add).donate(&mut x).scalar(amount).scalar(count).grid(16).await?;
@@ -103,7 +108,8 @@ async fn a_download_gives_what_kernels_alone_have_written(subject: &Subject) -> 
 
 /// Kernels take the uploaded values away again, and zeros come down right in any order.
 async fn a_kernel_sees_what_was_uploaded(subject: &Subject) -> Verdict {
-    let (device, add) = (subject.open().await?, subject.kernel("add")?);
+    let device = subject.open().await?;
+    let add = subject.kernel("add")?;
     let mut x = device.upload(staircase(), [STEPS[0].1]).await?;
     for (amount, count) in STEPS {
         device

@@ -16,8 +16,9 @@ cases![
 ];
 
 async fn a_sole_holder_is_updated_in_place(subject: &Subject) -> Verdict {
-    let (device, add, count) =
-        (subject.open_with_budget(12 * MIB).await?, subject.kernel("add")?, (2 * MIB) as u32);
+    let device = subject.open_with_budget(12 * MIB).await?;
+    let add = subject.kernel("add")?;
+    let count = (2 * MIB) as u32;
     let mut x = filled(&device, count, 0).await?;
     for _ in 0..100 {
         device.launch(add).donate(&mut x).scalar(1u32).scalar(count).grid(64).await?;
@@ -28,9 +29,11 @@ async fn a_sole_holder_is_updated_in_place(subject: &Subject) -> Verdict {
 }
 
 async fn a_shared_donor_is_copied_or_refused(subject: &Subject) -> Verdict {
-    let (device, add) = (subject.open().await?, subject.kernel("add")?);
+    let device = subject.open().await?;
+    let add = subject.kernel("add")?;
     let mut x = filled(&device, 100, 1).await?;
-    let (clone, host) = (x.clone(), x.swap_out().await?);
+    let clone = x.clone();
+    let host = x.swap_out().await?;
     refused(
         device.launch(add).donate(&mut x).scalar(1u32).scalar(100u32).no_copy().await,
         ErrorKind::Shared,
@@ -48,7 +51,8 @@ async fn a_shared_donor_is_copied_or_refused(subject: &Subject) -> Verdict {
 }
 
 async fn a_donor_may_also_be_an_input(subject: &Subject) -> Verdict {
-    let (device, axpy) = (subject.open().await?, subject.kernel("axpy")?);
+    let device = subject.open().await?;
+    let axpy = subject.kernel("axpy")?;
     let mut x = filled(&device, 100, 3).await?;
     let same = x.clone();
     device
@@ -64,7 +68,8 @@ async fn a_donor_may_also_be_an_input(subject: &Subject) -> Verdict {
 }
 
 async fn queued_work_is_no_holder(subject: &Subject) -> Verdict {
-    let (device, add) = (subject.open().await?, subject.kernel("add")?);
+    let device = subject.open().await?;
+    let add = subject.kernel("add")?;
     let mut x = filled(&device, 1000, 1).await?;
     let copy = slow_copy(subject, &x, &device.create_stream()?).await?;
     device.launch(add).donate(&mut x).scalar(1u32).scalar(1000u32).no_copy().await?;
@@ -73,8 +78,9 @@ async fn queued_work_is_no_holder(subject: &Subject) -> Verdict {
 }
 
 async fn a_refused_or_dropped_launch_changes_nothing(subject: &Subject) -> Verdict {
-    let (device, add, count) =
-        (subject.open_with_budget(4 * MIB).await?, subject.kernel("add")?, (3 * MIB / 4) as u32);
+    let device = subject.open_with_budget(4 * MIB).await?;
+    let add = subject.kernel("add")?;
+    let count = (3 * MIB / 4) as u32;
     let mut x = filled(&device, count, 1).await?;
     let lease = filled(&device, count, 0).await?.lease().await?;
     refused(
@@ -93,7 +99,8 @@ async fn a_refused_or_dropped_launch_changes_nothing(subject: &Subject) -> Verdi
 }
 
 async fn a_mutable_tensor_is_written_in_place(subject: &Subject) -> Verdict {
-    let (device, add) = (subject.open().await?, subject.kernel("add")?);
+    let device = subject.open().await?;
+    let add = subject.kernel("add")?;
     let mut x = device.alloc(DType::U32, [4]).await?;
     device.launch(add).write(&mut x).scalar(7u32).scalar(3u32).await?;
     x.write_bytes(0, &[1]).await?;

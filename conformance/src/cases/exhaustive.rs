@@ -68,11 +68,13 @@ impl ReadAt for Numbered {
 
 async fn a_tensor_above_4_gib_is_exact(subject: &Subject) -> Verdict {
     const PIECE: u64 = 16 * MIB;
-    let (device, size) = (subject.open().await?, 4 * GIB + 3 * MIB + 5);
+    let device = subject.open().await?;
+    let size = 4 * GIB + 3 * MIB + 5;
     require(&device, Need::Room(size + 128 * MIB))?;
     let tensor = device.load(Numbered, DType::U8, [size]).await?;
     ensure!(tensor.is_on_device());
-    let (mut crc, mut buffer) = (0, vec![0; PIECE as usize]);
+    let mut crc = 0;
+    let mut buffer = vec![0; PIECE as usize];
     for start in (0..size).step_by(PIECE as usize) {
         let expected = Numbered::bytes(start, PIECE.min(size - start));
         tensor.read_bytes(start, &mut buffer[..expected.len()]).await?;
@@ -82,9 +84,11 @@ async fn a_tensor_above_4_gib_is_exact(subject: &Subject) -> Verdict {
     ensure_eq!(tensor.checksum().await?, crc);
 
     let mut tensor = tensor.try_into_mut().map_err(|_| failure("it has one handle"))?;
-    let (start, patch) = (4 * GIB - MIB - 1, noise(2 * MIB, 1));
+    let start = 4 * GIB - MIB - 1;
+    let patch = noise(2 * MIB, 1);
     tensor.write_bytes(start, &patch).await?;
-    let (tensor, mut expected) = (tensor.freeze(), Numbered::bytes(start - 7, size - start + 7));
+    let tensor = tensor.freeze();
+    let mut expected = Numbered::bytes(start - 7, size - start + 7);
     expected[7..][..patch.len()].copy_from_slice(&patch);
     holds(&tensor.rows(start - 7..).await?, &expected).await?;
     holds(&tensor.rows(..2 * MIB).await?, &Numbered::bytes(0, 2 * MIB)).await

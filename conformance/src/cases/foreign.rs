@@ -49,7 +49,8 @@ async fn adopted_memory_is_freed_once_after_its_last_use(subject: &Subject) -> V
 }
 
 async fn memory_that_is_too_small_is_refused_and_freed(subject: &Subject) -> Verdict {
-    let (device, frees) = (subject.open().await?, Arc::new(AtomicU64::new(0)));
+    let device = subject.open().await?;
+    let frees = Arc::new(AtomicU64::new(0));
     let counter = frees.clone();
     let region = allocate_elsewhere(subject, &device, 4096)?
         .with_deleter(move || _ = counter.fetch_add(1, SeqCst));
@@ -80,7 +81,8 @@ unsafe impl ApplicationAllocator for Stingy {
     }
 
     fn allocate(&self, ordinal: usize, size: u64, retry_on_failure: bool) -> Result<Region> {
-        let (ledger, limit) = (self.ledger.clone(), if retry_on_failure { 3 * MIB } else { MIB });
+        let ledger = self.ledger.clone();
+        let limit = if retry_on_failure { 3 * MIB } else { MIB };
         ledger.retries.fetch_add(retry_on_failure.into(), SeqCst);
         if ordinal != self.ordinal || ledger.live.load(SeqCst) + size > limit {
             return Err(Error::new(ErrorKind::OutOfMemory, "stingy has no more"));
@@ -92,9 +94,11 @@ unsafe impl ApplicationAllocator for Stingy {
 }
 
 async fn an_applications_allocator_serves_the_device(subject: &Subject) -> Verdict {
-    let (id, ledger) = (subject.device().id(), Arc::new(Ledger::default()));
-    let (mut registry, original, shared) =
-        (subject.registry.clone(), subject.registry.clone(), ledger.clone());
+    let id = subject.device().id();
+    let ledger = Arc::new(Ledger::default());
+    let mut registry = subject.registry.clone();
+    let original = subject.registry.clone();
+    let shared = ledger.clone();
     registry.unregister_allocator(id.platform(), MemoryKind::Device);
     // SAFETY: the adapter hands out the regions of the allocator that it replaces.
     unsafe {

@@ -37,7 +37,8 @@ async fn a_paused_download_survives_eviction_and_rivals(subject: &Subject) -> Ve
     let device = cramped(subject, 64 * MIB).await?;
     let (tensor, bytes) = noisy(&device, 48 * MIB, 1).await?;
     tensor.ready().await?;
-    let (mut download, mut polls) = (tensor.to_bytes(), 0);
+    let mut download = tensor.to_bytes();
+    let mut polls = 0;
     let downloaded = loop {
         if let Some(downloaded) = poll_once(&mut download).await {
             break downloaded?;

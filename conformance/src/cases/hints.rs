@@ -44,22 +44,26 @@ async fn evict_and_prefetch_move_a_tensor_only_where_needed(subject: &Subject) -
 }
 
 async fn of_two_requests_that_are_not_awaited_the_later_holds(subject: &Subject) -> Verdict {
-    let (device, mut tensor) = (subject.open_with_budget(8 * MIB).await?, None);
+    let device = subject.open_with_budget(8 * MIB).await?;
+    let mut tensor = None;
     for _ in 0..20 {
         let tensor = tensor.insert(filled(&device, MIB as u32, 1).await?);
         for (first, second, is_on_device) in [
             (Tensor::evict as fn(&_) -> _, Tensor::prefetch as fn(&_) -> _, true),
             (Tensor::prefetch, Tensor::evict, false),
         ] {
-            let (first, second) = (first(tensor), second(tensor));
+            let first = first(tensor);
+            let second = second(tensor);
             second.await.and(first.await)?;
             ensure_eq!(tensor.is_on_device(), is_on_device);
         }
         add(subject, tensor, 1).await?;
-        let (sleep, wake) = (device.sleep(), device.wake());
+        let sleep = device.sleep();
+        let wake = device.wake();
         wake.await.and(sleep.await)?;
         ensure!(tensor.is_on_device());
-        let (lower, higher) = (device.set_budget(MIB), device.set_budget(8 * MIB));
+        let lower = device.set_budget(MIB);
+        let higher = device.set_budget(8 * MIB);
         higher.await.and(lower.await)?;
         ensure_eq!(device.stats().budget, Some(8 * MIB));
         all_are(tensor, 2).await?;
@@ -114,8 +118,8 @@ async fn a_hint_is_no_handle_and_loses_no_write(subject: &Subject) -> Verdict {
         drop(if random.bool() { tensor.evict() } else { tensor.prefetch() });
         let mut writable =
             tensor.try_into_mut().map_err(|_| failure("a hint counts as a handle"))?;
-        let (patch, offset) =
-            (noise(random.u64(1..MIB / 2), round), random.usize(..MIB as usize / 2));
+        let patch = noise(random.u64(1..MIB / 2), round);
+        let offset = random.usize(..MIB as usize / 2);
         writable.write_bytes(offset as u64, &patch).await?;
         model[offset..][..patch.len()].copy_from_slice(&patch);
         tensor = writable.freeze();
@@ -153,8 +157,8 @@ async fn a_kept_tensor_stays_and_can_be_donated(subject: &Subject) -> Verdict {
 
 async fn sleep_returns_all_memory_and_wake_brings_the_tensors_back(subject: &Subject) -> Verdict {
     let device = subject.open_with_budget(64 * MIB).await?;
-    let (tensors, mut written) =
-        (many_noisy(&device, 9, 3 * MIB + 1).await?, filled(&device, 99, 1).await?);
+    let tensors = many_noisy(&device, 9, 3 * MIB + 1).await?;
+    let mut written = filled(&device, 99, 1).await?;
     tensors[0].0.keep_resident().await?;
     tensors[1].0.evict().await?;
     for round in 1..=2 {
@@ -192,8 +196,8 @@ async fn a_sleeping_device_keeps_its_leases_and_still_works(subject: &Subject) -
 
 async fn a_refusal_names_the_largest_holders(subject: &Subject) -> Verdict {
     let device = subject.open_with_budget(16 * MIB).await?;
-    let (small, large) =
-        (filled(&device, MIB as u32 / 2, 0).await?, filled(&device, 2 * MIB as u32, 0).await?);
+    let small = filled(&device, MIB as u32 / 2, 0).await?;
+    let large = filled(&device, 2 * MIB as u32, 0).await?;
     large.set_name("embedding");
     let _lease = large.lease().await?;
     let words = [

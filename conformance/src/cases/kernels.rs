@@ -20,10 +20,12 @@ cases![
 ];
 
 async fn a_kernel_takes_tensors_and_scalars_and_is_compiled_once(subject: &Subject) -> Verdict {
-    let (device, axpy) = (subject.open().await?, subject.kernel("axpy")?);
+    let device = subject.open().await?;
+    let axpy = subject.kernel("axpy")?;
     let values: Vec<u32> = (0..100_003).collect();
     let count = values.len() as u32;
-    let (x, y) = (device.upload(&values, [count]).await?, filled(&device, count, 5).await?);
+    let x = device.upload(&values, [count]).await?;
+    let y = filled(&device, count, 5).await?;
     let before = device.stats();
     for a in [0u32, 3, u32::MAX] {
         let [z] = device
@@ -46,8 +48,10 @@ async fn a_kernel_takes_tensors_and_scalars_and_is_compiled_once(subject: &Subje
 }
 
 async fn inputs_and_outputs_may_be_neighbours_or_repeat(subject: &Subject) -> Verdict {
-    let (device, axpy) = (subject.open().await?, subject.kernel("axpy")?);
-    let (x, y) = (filled(&device, 3, 2).await?, filled(&device, 3, 7).await?);
+    let device = subject.open().await?;
+    let axpy = subject.kernel("axpy")?;
+    let x = filled(&device, 3, 2).await?;
+    let y = filled(&device, 3, 7).await?;
     for (first, second, expected) in [(&x, &y, 27), (&x, &x, 22)] {
         let [z] = device
             .launch(axpy)
@@ -64,7 +68,8 @@ async fn inputs_and_outputs_may_be_neighbours_or_repeat(subject: &Subject) -> Ve
 }
 
 async fn empty_tensors_and_empty_grids_are_ordinary(subject: &Subject) -> Verdict {
-    let (device, axpy) = (subject.open().await?, subject.kernel("axpy")?);
+    let device = subject.open().await?;
+    let axpy = subject.kernel("axpy")?;
     for (dims, count, grid) in [(&[0u64][..], 0u32, 1), (&[2, 1, 1, 0], 0, 0), (&[], 1, 1)] {
         let x = device.upload(vec![4u32; count as usize], dims).await?;
         let [z] = device
@@ -82,8 +87,9 @@ async fn empty_tensors_and_empty_grids_are_ordinary(subject: &Subject) -> Verdic
 }
 
 async fn evicted_inputs_come_back_together(subject: &Subject) -> Verdict {
-    let (device, axpy, count) =
-        (subject.open_with_budget(12 * MIB).await?, subject.kernel("axpy")?, 1 << 20);
+    let device = subject.open_with_budget(12 * MIB).await?;
+    let axpy = subject.kernel("axpy")?;
+    let count = 1 << 20;
     let mut tensors = vec![
         filled(&device, count, 1).await?,
         filled(&device, count, 1).await?,
@@ -131,7 +137,8 @@ async fn a_missing_source_is_named(subject: &Subject) -> Verdict {
 async fn a_writable_input_is_refused(subject: &Subject) -> Verdict {
     let device = subject.open().await?;
     require(&device, Need::Compiler)?;
-    let (add, mut x) = (subject.kernel("add_from_source")?, filled(&device, 4, 1).await?);
+    let add = subject.kernel("add_from_source")?;
+    let mut x = filled(&device, 4, 1).await?;
     device.launch(add).donate(&mut x).scalar(1u32).scalar(4u32).await?;
     let launched = device.launch(add).input(&x).scalar(1u32).scalar(4u32).await;
     refused(
@@ -144,7 +151,8 @@ async fn a_writable_input_is_refused(subject: &Subject) -> Verdict {
 
 /// A kernel that declares nothing is found out only when it runs, so either the launch fails, or the sync.
 async fn a_wrong_argument_is_refused(subject: &Subject) -> Verdict {
-    let (device, add) = (subject.open().await?, subject.kernel("add")?);
+    let device = subject.open().await?;
+    let add = subject.kernel("add")?;
     for launch in [
         device.launch(add).output(DType::U32, [4]).scalar(1u32),
         device.launch(add).output(DType::U32, [4]).scalar(1u64).scalar(4u32),
@@ -162,7 +170,8 @@ async fn a_wrong_argument_is_refused(subject: &Subject) -> Verdict {
 }
 
 async fn a_launch_past_a_limit_works_or_names_it(subject: &Subject) -> Verdict {
-    let (device, add) = (subject.open_with_budget(256 * MIB).await?, subject.kernel("add")?);
+    let device = subject.open_with_budget(256 * MIB).await?;
+    let add = subject.kernel("add")?;
     for (size, grid) in [(4, [70_000, 1]), (4, [1, 70_000]), (129 * MIB, [1, 1])] {
         let mut x = device.zeros(DType::U32, [size / 4]).await?;
         match device.launch(add).donate(&mut x).scalar(1u32).scalar(0u32).grid(grid).await {
@@ -192,7 +201,8 @@ async fn a_download_waits_for_a_slow_kernel(subject: &Subject) -> Verdict {
 }
 
 async fn an_input_outlives_its_handle_and_its_eviction(subject: &Subject) -> Verdict {
-    let (device, count) = (subject.open_with_budget(MIB).await?, (MIB / 8) as u32);
+    let device = subject.open_with_budget(MIB).await?;
+    let count = (MIB / 8) as u32;
     for round in 0..200 {
         let source = filled(&device, count, round).await?;
         source.to_host().await?;
@@ -205,8 +215,10 @@ async fn an_input_outlives_its_handle_and_its_eviction(subject: &Subject) -> Ver
 }
 
 async fn launches_that_run_ahead_are_held_back(subject: &Subject) -> Verdict {
-    let (device, slow) = (subject.open_with_budget(32 * MIB).await?, subject.kernel("slow_copy")?);
-    let (mut values, mut firsts) = (vec![0u32; 2 << 20], Vec::new());
+    let device = subject.open_with_budget(32 * MIB).await?;
+    let slow = subject.kernel("slow_copy")?;
+    let mut values = vec![0u32; 2 << 20];
+    let mut firsts = Vec::new();
     for round in 0..200 {
         values[0] = round;
         let large = device.upload(&values, [values.len()]).await?;
@@ -221,9 +233,12 @@ async fn launches_that_run_ahead_are_held_back(subject: &Subject) -> Verdict {
 }
 
 async fn order_between_streams_is_automatic(subject: &Subject) -> Verdict {
-    let (device, add, count) = (subject.open().await?, subject.kernel("add")?, 50_000u32);
+    let device = subject.open().await?;
+    let add = subject.kernel("add")?;
+    let count = 50_000u32;
     let streams = [device.stream(), device.create_stream()?, device.create_stream()?];
-    let (mut x, mut copies) = (filled(&device, count, 0).await?, Vec::new());
+    let mut x = filled(&device, count, 0).await?;
+    let mut copies = Vec::new();
     for round in 0..9 {
         // A write behind a slow read on one stream, then a read behind a slow write on another.
         copies.push(slow_copy(subject, &x, &streams[round % 3]).await?);

@@ -29,14 +29,17 @@ async fn foreign_work_waits_for_the_tensors_writer(subject: &Subject) -> Verdict
 }
 
 async fn a_foreign_write_outlasts_its_loan_and_survives_eviction(subject: &Subject) -> Verdict {
-    let (device, count) = (subject.open_with_budget(4 * MIB).await?, (MIB / 4) as u32);
+    let device = subject.open_with_budget(4 * MIB).await?;
+    let count = (MIB / 4) as u32;
     let foreign = device.create_stream()?;
     for round in 1..5 {
-        let (source, small) = (filled(&device, count, round).await?, filled(&device, 4, 0).await?);
+        let source = filled(&device, count, round).await?;
+        let small = filled(&device, 4, 0).await?;
         let target = filled(&device, count, 0).await?;
         target.to_host().await?;
         let mut target = target.try_into_mut().map_err(|_| failure("it has one handle"))?;
-        let (from, to) = (source.lend(&foreign).await?, target.lend_mut(&foreign).await?);
+        let from = source.lend(&foreign).await?;
+        let to = target.lend_mut(&foreign).await?;
         slow_copy(subject, &small, &foreign).await?;
         copy_between(&from, &to)?;
         drop((from, to));
@@ -49,12 +52,15 @@ async fn a_foreign_write_outlasts_its_loan_and_survives_eviction(subject: &Subje
 }
 
 async fn a_foreign_read_outlasts_its_loan_and_its_tensor(subject: &Subject) -> Verdict {
-    let (device, count) = (subject.open_with_budget(4 * MIB).await?, (MIB / 4) as u32);
+    let device = subject.open_with_budget(4 * MIB).await?;
+    let count = (MIB / 4) as u32;
     let foreign = device.create_stream()?;
     for round in 1..5 {
-        let (source, small) = (filled(&device, count, round).await?, filled(&device, 4, 0).await?);
+        let source = filled(&device, count, round).await?;
+        let small = filled(&device, 4, 0).await?;
         let mut target = device.alloc(DType::U32, [count]).await?;
-        let (from, to) = (source.lend(&foreign).await?, target.lend_mut(&foreign).await?);
+        let from = source.lend(&foreign).await?;
+        let to = target.lend_mut(&foreign).await?;
         slow_copy(subject, &small, &foreign).await?;
         copy_between(&from, &to)?;
         drop((from, to, source));
@@ -128,11 +134,12 @@ async fn memory_is_adopted_behind_the_work_that_writes_it(subject: &Subject) -> 
         true => unsafe { device.adopt_stream(device.executor().create_stream()?) }?,
         false => device.stream(),
     };
-    let (source, region) =
-        (filled(&device, 1024, 7).await?, allocator.allocate(allocator.granularity().max(4096))?);
+    let source = filled(&device, 1024, 7).await?;
+    let region = allocator.allocate(allocator.granularity().max(4096))?;
     slow_copy(subject, &source, &foreign).await?;
     let loan = source.lend(&foreign).await?;
-    let (src, dst) = (loan.span().ok_or(failure("it has bytes"))?, region.span().part(0, 4096));
+    let src = loan.span().ok_or(failure("it has bytes"))?;
+    let dst = region.span().part(0, 4096);
     // SAFETY: the loan holds the source, and nobody else has the region until it is adopted.
     let adopted = unsafe {
         foreign.with_raw(|raw| raw.copy_on_device(src, &dst))?;

@@ -19,7 +19,8 @@ cases![
 async fn statistics_count_what_happened(subject: &Subject) -> Verdict {
     let device = subject.open_with_budget(64 * MIB).await?;
     let rounded = if device.capabilities().pooling { 1024 } else { 1008 };
-    let (small, large) = (noisy(&device, 1001, 1).await?.0, noisy(&device, 3 * MIB, 2).await?.0);
+    let small = noisy(&device, 1001, 1).await?.0;
+    let large = noisy(&device, 3 * MIB, 2).await?.0;
     ensure_eq!((small.byte_len(), small.allocated_size()), (1001, rounded));
     ensure!(!small.allocator_name().is_empty());
     small.to_bytes().await?;

@@ -45,17 +45,16 @@ async fn upload(device: &Device, bytes: &[u8], dtype: DType) -> Verdict<Tensor> 
 
 /// Swaps the bytes out and in, checks them on both sides, and says how many times fewer crossed.
 async fn round_trip(device: &Device, bytes: &[u8], dtype: DType) -> Verdict<f64> {
-    let (tensor, before) = (upload(device, bytes, dtype).await?, device.stats());
+    let tensor = upload(device, bytes, dtype).await?;
+    let before = device.stats();
     tensor.evict().await?;
     same_bytes(&tensor.to_bytes().await?, bytes)?;
     // The block that comes next must not hold the right bytes already.
     upload(device, &vec![0xa5; bytes.len()], dtype).await?.ready().await?;
     let between = device.stats();
     tensor.prefetch().await?;
-    let (down, up) = (
-        between.bytes_to_host - before.bytes_to_host,
-        device.stats().bytes_to_device - between.bytes_to_device,
-    );
+    let down = between.bytes_to_host - before.bytes_to_host;
+    let up = device.stats().bytes_to_device - between.bytes_to_device;
     holds(&tensor, bytes).await?;
     Ok(bytes.len() as f64 / down.max(up) as f64)
 }
@@ -163,7 +162,8 @@ async fn a_tensor_above_the_budget_is_packed_too(subject: &Subject) -> Verdict {
 }
 
 async fn a_packed_tensor_can_be_written_and_shared(subject: &Subject) -> Verdict {
-    let (device, mut model) = (open(subject, Options::new()).await?, weights(MIB, 1));
+    let device = open(subject, Options::new()).await?;
+    let mut model = weights(MIB, 1);
     let mut tensor = upload(&device, &model, DType::BF16).await?.copy().await?;
     tensor.evict().await?;
     tensor.write_bytes(3, b"written").await?;

@@ -149,7 +149,8 @@ async fn loading_evicts_nothing(subject: &Subject) -> Verdict {
 
 async fn a_tensor_above_the_budget_serves_its_rows(subject: &Subject) -> Verdict {
     let device = subject.open_with_budget(4 * MIB).await?;
-    let (count, width) = (10_001, 1023);
+    let count = 10_001;
+    let width = 1023;
     let bytes = noise(count * width, 1);
     for tensor in [
         device.upload(&bytes, [count, width]).await?,
@@ -175,7 +176,8 @@ async fn a_tensor_above_the_budget_is_written_without_touching_its_sharers(
 ) -> Verdict {
     let device = subject.open_with_budget(MIB).await?;
     let (tensor, mut model) = noisy(&device, 3 * MIB, 1).await?;
-    let (host, original) = (tensor.to_host().await?, model.clone());
+    let host = tensor.to_host().await?;
+    let original = model.clone();
     let mut tensor = tensor.try_into_mut().map_err(|_| failure("it has one handle"))?;
     tensor.write_bytes(5, b"changed").await?;
     model[5..12].copy_from_slice(b"changed");

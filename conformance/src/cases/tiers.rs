@@ -73,7 +73,8 @@ async fn what_kernels_write_goes_through_all_tiers(subject: &Subject) -> Verdict
         spilling(4 * MIB, 12 * MIB).pinned_budget(0),
         spilling(4 * MIB, 0),
     ] {
-        let (device, mut tensors) = (subject.open_with(options).await?, Vec::new());
+        let device = subject.open_with(options).await?;
+        let mut tensors = Vec::new();
         for number in 0..36 {
             tensors.push(
                 filled(&device, [70_001, 262_144, 400_003][number as usize % 3], number).await?,
@@ -113,7 +114,8 @@ async fn an_unchanged_tensor_goes_to_the_disk_once(subject: &Subject) -> Verdict
 #[cfg(not(target_family = "wasm"))]
 async fn a_tensor_above_both_budgets_lives_on_the_disk(subject: &Subject) -> Verdict {
     let device = subject.open_with(spilling(2 * MIB, 2 * MIB)).await?;
-    let (count, width) = (9001, 1023);
+    let count = 9001;
+    let width = 1023;
     let bytes = noise(count * width, 1);
     for tensor in [
         device.upload(&bytes, [count, width]).await?,
@@ -122,8 +124,10 @@ async fn a_tensor_above_both_budgets_lives_on_the_disk(subject: &Subject) -> Ver
         holds(&tensor, &bytes).await?;
         holds(&tensor.rows(4000..4100).await?, &bytes[4000 * 1023..4100 * 1023]).await?;
         refused(tensor.to_host().await, ErrorKind::NeverFits, &["host's budget"])?;
-        let (mut tensor, mut model) = (tensor.copy().await?, bytes.clone());
-        let (patch, offset) = (noise(100_001, 2), 4 * MIB as usize - 7);
+        let mut tensor = tensor.copy().await?;
+        let mut model = bytes.clone();
+        let patch = noise(100_001, 2);
+        let offset = 4 * MIB as usize - 7;
         let before = device.stats().bytes_to_disk;
         tensor.write_bytes(offset as u64, &patch).await?;
         ensure!(device.stats().bytes_to_disk - before < MIB, before, device.stats());

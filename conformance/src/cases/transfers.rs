@@ -93,7 +93,8 @@ async fn lengths_around_chunk_edges_are_exact(subject: &Subject) -> Verdict {
 
 async fn odd_sizes_leave_neighbours_alone(subject: &Subject) -> Verdict {
     let device = subject.open().await?;
-    let (mut neighbours, mut odd) = (Vec::new(), Vec::new());
+    let mut neighbours = Vec::new();
+    let mut odd = Vec::new();
     for (dtype, count) in [(DType::U8, 25), (DType::F16, 3), (DType::Bool, 1), (DType::U8, 255)] {
         neighbours.push(noisy(&device, 256, count).await?);
         odd.push(device.alloc(dtype, [count]).await?);
@@ -117,8 +118,8 @@ async fn bytes_are_read_and_written_at_any_offset(subject: &Subject) -> Verdict 
     let mut tensor = tensor.try_into_mut().map_err(|_| failure("it has one handle"))?;
     for offset in [0, 1, 2, 3, 4, 8, 16, 255, MIB + 1, size - 2] {
         for len in [0, 1, 2, 3, 4, 5, 9, MIB + 2].map(|len: u64| len.min(size - offset)) {
-            let (patch, range) =
-                (noise(len, offset + len), offset as usize..(offset + len) as usize);
+            let patch = noise(len, offset + len);
+            let range = offset as usize..(offset + len) as usize;
             tensor.write_bytes(offset, &patch).await?;
             model[range.clone()].copy_from_slice(&patch);
             let around = range.start.saturating_sub(5)..model.len().min(range.end + 5);
@@ -133,7 +134,8 @@ async fn bytes_are_read_and_written_at_any_offset(subject: &Subject) -> Verdict 
 async fn every_kind_of_host_memory_serves(subject: &Subject) -> Verdict {
     let device = subject.open().await?;
     let values: Vec<f32> = (0..1_500_000).map(|index| index as f32).collect();
-    let (shape, bytes) = ([values.len()], bytemuck::cast_slice::<_, u8>(&values));
+    let shape = [values.len()];
+    let bytes = bytemuck::cast_slice::<_, u8>(&values);
     let tensors = [
         device.upload(&values, shape).await?,
         called_back(device.upload(values.clone(), shape)).await??,
@@ -169,7 +171,8 @@ async fn typed_access_checks_the_dtype(subject: &Subject) -> Verdict {
 async fn a_wrong_length_is_refused_with_both_sizes(subject: &Subject) -> Verdict {
     let device = subject.open().await?;
     let (tensor, bytes) = noisy(&device, 100, 1).await?;
-    let (kind, sizes) = (ErrorKind::OutOfBounds, &["100 bytes", "120 bytes"]);
+    let kind = ErrorKind::OutOfBounds;
+    let sizes = &["100 bytes", "120 bytes"];
     refused(device.upload([0u8; 120], [100]).await, kind, sizes)?;
     refused(tensor.read_bytes(0, &mut [0; 120]).await, kind, sizes)?;
     refused(tensor.read_into(&mut [0u8; 120]).await, kind, sizes)?;
@@ -221,7 +224,8 @@ async fn the_first_bytes_and_typed_views_are_shown(subject: &Subject) -> Verdict
     ensure_eq!(tensor.debug_string(3).await?, format!("U16[3] on {}: 01 02 03 ...", device.id()));
     ensure_eq!(device.stats().bytes_to_host, 3);
     let lease = tensor.lease().await?;
-    let (whole, tail) = (lease.view::<u16>()?, lease.view::<u16>()?.slice(1..3)?);
+    let whole = lease.view::<u16>()?;
+    let tail = lease.view::<u16>()?.slice(1..3)?;
     ensure_eq!((tail.len(), tail.to_vec().await?), (2, vec![0xff03, 7]));
     ensure_eq!(whole.address().is_some(), device.capabilities().addresses);
     ensure_eq!(tail.address(), whole.address().map(|address| address + 2));

@@ -17,7 +17,8 @@ cases![
 
 async fn nested_trees_go_up_and_come_down(subject: &Subject) -> Verdict {
     let device = subject.open().await?;
-    let (floats, bits) = ([1.5f32, 2.5], noise(3, 1));
+    let floats = [1.5f32, 2.5];
+    let bits = noise(3, 1);
     let inner = Tree::tuple([
         HostSlice::from_bytes(&bits, DType::F4, [2, 3])?,
         HostSlice::new::<i64>(&[], [2, 0])?,
@@ -95,8 +96,8 @@ async fn a_kernel_takes_a_whole_tuple_which_leases_its_leaves(subject: &Subject)
 async fn tables_are_read_back_and_buffers_gathered(subject: &Subject) -> Verdict {
     let device = subject.open().await?;
     let inner = sample(&device, 3).await?;
-    let (repeated, empty) =
-        (inner.leaf(&[0])?.clone(), device.zeros(DType::U32, [2, 1, 1, 0]).await?);
+    let repeated = inner.leaf(&[0])?.clone();
+    let empty = device.zeros(DType::U32, [2, 1, 1, 0]).await?;
     let tuple = device
         .lay_out(&Tree::Tuple(vec![
             repeated.clone().into(),
@@ -122,7 +123,8 @@ async fn taking_a_subtree_moves_it_and_leaves_a_hole(subject: &Subject) -> Verdi
     let mut tuple = device.lay_out(&sample(&device, 100).await?).await?;
     // Keeps the next kernel queued while the table changes.
     slow_copy(subject, tuple.tensors().leaf(&[0])?, &device.stream()).await?;
-    let (whole, before) = (sum(subject, &tuple).await?, device.stats().bytes_to_device);
+    let whole = sum(subject, &tuple).await?;
+    let before = device.stats().bytes_to_device;
     let TupleElement::Tuple(mut inner) = tuple.take(&[1]).await? else {
         return Err(failure("it is a tuple"));
     };
@@ -155,9 +157,11 @@ async fn numbered_tree(device: &Device, round: u32) -> Verdict<Tree<Tensor>> {
 async fn thousands_of_tuples_are_exact_on_two_streams(subject: &Subject) -> Verdict {
     let device = subject.open().await?;
     require(&device, Need::Addresses)?;
-    let (streams, mut sums) = ([device.stream(), device.create_stream()?], Vec::new());
+    let streams = [device.stream(), device.create_stream()?];
+    let mut sums = Vec::new();
     for round in 0..2000 {
-        let (tree, stream) = (numbered_tree(&device, round).await?, &streams[round as usize % 2]);
+        let tree = numbered_tree(&device, round).await?;
+        let stream = &streams[round as usize % 2];
         if round % 251 == 0 {
             slow_copy(subject, tree.leaf(&[0])?, stream).await?;
         }
@@ -172,7 +176,8 @@ async fn thousands_of_tuples_are_exact_on_two_streams(subject: &Subject) -> Verd
 }
 
 async fn thousands_of_trees_are_exact_beside_kernels_on_two_streams(subject: &Subject) -> Verdict {
-    let (device, add) = (subject.open().await?, subject.kernel("add")?);
+    let device = subject.open().await?;
+    let add = subject.kernel("add")?;
     let streams = [device.stream(), device.create_stream()?];
     for round in 0..2000 {
         let mut tree = numbered_tree(&device, round).await?;

@@ -31,7 +31,9 @@ async fn it_is_there_or_reported_missing(subject: &Subject) -> Verdict {
 async fn the_host_fills_a_kernel_runs_and_the_host_reads_with_no_copy(
     subject: &Subject,
 ) -> Verdict {
-    let (device, slow, count) = (subject.open().await?, subject.kernel("slow_copy")?, 100_000u32);
+    let device = subject.open().await?;
+    let slow = subject.kernel("slow_copy")?;
+    let count = 100_000u32;
     require(&device, Need::UnifiedMemory)?;
     let mut x = device.alloc_unified(DType::U32, [count], 4).await?;
     let mut y = device.alloc_unified(DType::U32, [count], 4).await?;

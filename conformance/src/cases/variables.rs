@@ -17,8 +17,8 @@ fn value(variable: &Variable) -> Verdict<Tensor> {
 
 async fn a_snapshot_keeps_its_values_and_marks_the_absent(subject: &Subject) -> Verdict {
     let device = subject.open().await?;
-    let (set, unset) =
-        (Variable::new(filled(&device, 3, 1).await?), Variable::uninit(&device, DType::U32));
+    let set = Variable::new(filled(&device, 3, 1).await?);
+    let unset = Variable::uninit(&device, DType::U32);
     let before = device.stats();
     let snapshot = Variable::snapshot(&[&set, &unset, &set]);
     ensure_eq!(device.stats().live, before.live);
@@ -33,8 +33,10 @@ async fn a_snapshot_keeps_its_values_and_marks_the_absent(subject: &Subject) -> 
 }
 
 async fn a_variable_keeps_its_dtype_and_not_its_shape(subject: &Subject) -> Verdict {
-    let (device, axpy) = (subject.open().await?, subject.kernel("axpy")?);
-    let (x, variable) = (filled(&device, 8, 2).await?, Variable::uninit(&device, DType::U32));
+    let device = subject.open().await?;
+    let axpy = subject.kernel("axpy")?;
+    let x = filled(&device, 8, 2).await?;
+    let variable = Variable::uninit(&device, DType::U32);
     let reading = device.launch(axpy).read(&variable).input(&x).output(DType::U32, [8]);
     refused(reading.scalar(1u32).scalar(8u32).await, ErrorKind::InvalidInput, &["uninitialised"])?;
     device
@@ -53,8 +55,8 @@ async fn a_variable_keeps_its_dtype_and_not_its_shape(subject: &Subject) -> Verd
         .scalar(2u32)
         .scalar(6u32)
         .await?;
-    let (other, floats) =
-        (Variable::uninit(&device, DType::U32), device.zeros(DType::F32, [1]).await?);
+    let other = Variable::uninit(&device, DType::U32);
+    let floats = device.zeros(DType::F32, [1]).await?;
     refused(
         Variable::assign_all([(&other, x.clone()), (&variable, floats.clone())]),
         ErrorKind::DTypeMismatch,
@@ -66,7 +68,8 @@ async fn a_variable_keeps_its_dtype_and_not_its_shape(subject: &Subject) -> Verd
 }
 
 async fn a_variable_is_updated_in_place_unless_a_snapshot_shares_it(subject: &Subject) -> Verdict {
-    let (device, add) = (subject.open().await?, subject.kernel("add")?);
+    let device = subject.open().await?;
+    let add = subject.kernel("add")?;
     let variable = Variable::new(filled(&device, 10, 0).await?);
     let increment = || device.launch(add).update(&variable).scalar(1u32).scalar(10u32);
     increment().no_copy().await?;
@@ -81,7 +84,8 @@ async fn a_variable_is_updated_in_place_unless_a_snapshot_shares_it(subject: &Su
 /// Each run adds 1 to one variable and takes 1 from the next, so a consistent snapshot sums to 0.
 #[cfg(not(target_family = "wasm"))]
 async fn threads_update_overlapping_sets_and_lose_nothing(subject: &Subject) -> Verdict {
-    let (device, add) = (subject.open().await?, subject.kernel("add")?);
+    let device = subject.open().await?;
+    let add = subject.kernel("add")?;
     let mut builder = tensorferry_core::Computation::builder();
     for amount in [1, u32::MAX] {
         let variable = builder.variable();
@@ -96,7 +100,8 @@ async fn threads_update_overlapping_sets_and_lose_nothing(subject: &Subject) -> 
         snapshot.iter().flatten().map(|value| Ok(value.to_vec::<u32>().wait()?[0])).collect()
     };
     on_threads(3, |thread| {
-        let (stream, thread) = (device.create_stream()?, thread as usize);
+        let stream = device.create_stream()?;
+        let thread = thread as usize;
         for round in 0..100 * (thread + 1) {
             device
                 .run(&transfer)

@@ -139,7 +139,8 @@ impl Model<'_> {
             return self.verify(slot, 0..0).await;
         }
         let range = self.random_range(self.slots[slot].as_ref().map_or(0, |item| item.bytes.len()));
-        let (attempts, all) = (&mut self.attempts, || self.slots.iter().flatten());
+        let attempts = &mut self.attempts;
+        let all = || self.slots.iter().flatten();
         let Some(item @ Item { tensor, bytes, .. }) = &self.slots[slot] else { return Ok(()) };
         match action {
             Action::Read => {
@@ -182,7 +183,9 @@ impl Model<'_> {
         if let Some(Item { tensor, bytes, .. }) = &self.slots[slot] {
             let (sender, receiver) = async_channel::unbounded();
             for _ in 0..3 {
-                let (swapped, read, sender) = (tensor.clone(), tensor.clone(), sender.clone());
+                let swapped = tensor.clone();
+                let read = tensor.clone();
+                let sender = sender.clone();
                 tensor.prefetch().map(move |()| swapped.swap_out().wait()).on_done(move |host| {
                     let bytes = host.flatten().and_then(|_| read.to_bytes().wait());
                     drop(read);
@@ -259,7 +262,8 @@ impl Model<'_> {
 
     async fn place(&mut self, action: Action, slot: usize) -> Verdict {
         let Some(Item { tensor, .. }) = &self.slots[slot] else { return Ok(()) };
-        let (attempts, random) = (&mut self.attempts, &mut self.random);
+        let attempts = &mut self.attempts;
+        let random = &mut self.random;
         match action {
             Action::Evict => _ = attempts.make(tensor.evict()).await?,
             Action::Prefetch => _ = attempts.make(tensor.prefetch()).await?,
@@ -293,7 +297,8 @@ impl Model<'_> {
     }
 
     async fn manage(&mut self, action: Action) -> Verdict {
-        let (device, random) = (self.stage.device, &mut self.random);
+        let device = self.stage.device;
+        let random = &mut self.random;
         let change = match action {
             Action::Budget => device.set_budget(random.u64(BUDGETS)),
             Action::HostBudget if HAS_THREADS => {

@@ -37,8 +37,10 @@ impl Model<'_> {
         let Some((first, second)) = self.slot_of_words(other).zip(self.slot_of_words(slot)) else {
             return Ok(());
         };
-        let (subject, device) = (self.stage.subject, self.stage.device);
-        let (stream, amount) = (self.random_stream(), self.random.u32(..));
+        let subject = self.stage.subject;
+        let device = self.stage.device;
+        let stream = self.random_stream();
+        let amount = self.random.u32(..);
         if matches!(action, Action::Donate | Action::Compute) {
             return self.donate(action, first, slot).await;
         }
@@ -64,9 +66,12 @@ impl Model<'_> {
     }
 
     async fn donate(&mut self, action: Action, donor: usize, slot: usize) -> Verdict {
-        let (subject, device) = (self.stage.subject, self.stage.device);
-        let (stream, amount) = (self.random_stream(), self.random.u32(..));
-        let (add, slow_copy) = (subject.kernel("add")?, subject.kernel("slow_copy")?);
+        let subject = self.stage.subject;
+        let device = self.stage.device;
+        let stream = self.random_stream();
+        let amount = self.random.u32(..);
+        let add = subject.kernel("add")?;
+        let slow_copy = subject.kernel("slow_copy")?;
         let stays_sure = self.is_sure(action == Action::Donate);
         let Some(item) = &mut self.slots[donor] else { return Ok(()) };
         let count = item.bytes.len() as u32 / 4;
@@ -94,7 +99,9 @@ impl Model<'_> {
 
     /// Adds to the variable that all threads share, or checks that no update of it shows in part.
     pub(super) async fn count(&mut self) -> Verdict {
-        let (stage, stream, amount) = (self.stage, self.random_stream(), self.random.u32(..));
+        let stage = self.stage;
+        let stream = self.random_stream();
+        let amount = self.random.u32(..);
         let Some(counter) = &stage.counter else { return Ok(()) };
         if self.random.u8(..3) > 0 {
             let launch = stage.device.launch(stage.subject.kernel("add")?).update(counter);

@@ -1,8 +1,8 @@
 //! Random programs under tight budgets, compared with a plain model of each tensor's bytes.
 //!
 //! They allocate, transfer, launch, donate, lend, swap, attach, wait in callbacks, drop and cancel.
-//! The suite runs a few, and a
-//! backend can run more, or have a property-testing library generate and shrink them.
+//! The suite runs a few, and a backend can run more, or have a property-testing library generate and
+//! shrink them.
 
 mod actions;
 mod launches;

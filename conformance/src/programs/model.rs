@@ -72,7 +72,8 @@ pub(super) struct Model<'a> {
 
 impl<'a> Model<'a> {
     pub async fn run(stage: &'a Stage<'a>, steps: &[Step]) -> Verdict<Tally> {
-        let (device, faults) = (stage.device, stage.faults);
+        let device = stage.device;
+        let faults = stage.faults;
         let second_stream = faults.accept(device.create_stream())?;
         let mut model = Self {
             stage,
@@ -172,7 +173,8 @@ impl<'a> Model<'a> {
     }
 
     pub fn random_bytes(&mut self, len: usize) -> Vec<u8> {
-        let (mut bytes, filled) = (vec![0; len], if self.random.bool() { len } else { len / 3 });
+        let mut bytes = vec![0; len];
+        let filled = if self.random.bool() { len } else { len / 3 };
         self.random.fill(&mut bytes[..filled]);
         bytes
     }

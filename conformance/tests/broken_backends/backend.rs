@@ -57,7 +57,9 @@ impl<T> Broken<T> {
 }
 
 pub fn registry(bug: Option<Bug>) -> Registry {
-    let (id, mut plain, mut registry) = (PlatformId::CPU, Registry::new(), Registry::new());
+    let id = PlatformId::CPU;
+    let mut plain = Registry::new();
+    let mut registry = Registry::new();
     cpu::register(&mut plain).unwrap();
     registry.register_platform(Broken(plain.platform(id).unwrap().clone(), bug)).unwrap();
     registry.register_transfer_manager(id, move || Broken((), bug)).unwrap();

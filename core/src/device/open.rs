@@ -103,7 +103,8 @@ impl Registry {
     }
 
     async fn open_best(&self, ordinal: Option<usize>, options: &Options) -> Result<Device> {
-        let (mut passed_over, mut host) = (Vec::new(), None);
+        let mut passed_over = Vec::new();
+        let mut host = None;
         for platform in self.search_order() {
             let reason = match self.devices_of(platform).await {
                 Ok(devices) if devices[0].kind() == DeviceKind::Cpu => {
@@ -152,7 +153,8 @@ impl Registry {
             }
             made => made.map(Some),
         };
-        let (pinned, unified) = (optional(MemoryKind::Pinned)?, optional(MemoryKind::Unified)?);
+        let pinned = optional(MemoryKind::Pinned)?;
+        let unified = optional(MemoryKind::Unified)?;
         let capabilities = Capabilities {
             pinned_memory: pinned.is_some(),
             unified_memory: unified.is_some(),
@@ -207,7 +209,8 @@ impl Registry {
 fn pick(devices: &[DeviceInfo], ordinal: Option<usize>) -> Result<&DeviceInfo> {
     let ordinal = ordinal.unwrap_or(0);
     devices.get(ordinal).ok_or_else(|| {
-        let (platform, count) = (devices[0].id().platform(), devices.len());
+        let platform = devices[0].id().platform();
+        let count = devices.len();
         unavailable(format!(
             "there is no device {platform}:{ordinal}: `{platform}` has {count}, counted from 0"
         ))

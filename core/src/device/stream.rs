@@ -28,7 +28,9 @@ struct Made {
 
 impl Drop for Made {
     fn drop(&mut self) {
-        let (id, device, is_foreign) = (self.id, self.device.clone(), self.is_foreign);
+        let id = self.id;
+        let device = self.device.clone();
+        let is_foreign = self.is_foreign;
         self.device.mover().outside_user_code(move |mover| {
             let take_back = || mover.link.streams.replace(id, device.executor().create_stream()?);
             match is_foreign.then(take_back).transpose() {
@@ -72,7 +74,8 @@ impl Device {
                 format!("{} has only one stream", self.id()),
             ));
         }
-        let (streams, spare) = (&self.mover().link.streams, self.0.spare_streams.lock().pop());
+        let streams = &self.mover().link.streams;
+        let spare = self.0.spare_streams.lock().pop();
         let Some(id) = spare else { return Ok(self.made_stream(streams.add(stream)?, true)) };
         streams.replace(id, stream).inspect_err(|_| self.0.spare_streams.lock().push(id))?;
         Ok(self.made_stream(id, true))
@@ -101,7 +104,8 @@ impl Device {
         let device = self.clone();
         async move {
             mover::promises_settled(device.mover()).await;
-            let (streams, tails) = (&device.mover().link.streams, tails(&device));
+            let streams = &device.mover().link.streams;
+            let tails = tails(&device);
             for &tail in &tails {
                 streams.wait(tail).await;
             }

@@ -37,9 +37,11 @@ pub(super) fn mutable_places(context: &LaunchContext<'_>) -> impl Iterator<Item 
 }
 
 pub(super) fn check_signature(context: &LaunchContext<'_>) -> Result<()> {
-    let (device, parameters) = (&context.device, context.computation.parameters());
+    let device = &context.device;
+    let parameters = context.computation.parameters();
     if context.arguments.len() != parameters.len() {
-        let (given, taken) = (context.arguments.len(), parameters.len());
+        let given = context.arguments.len();
+        let taken = parameters.len();
         return Err(Error::invalid(format!(
             "the computation takes {taken} arguments, {parameters:?}, but has {given}"
         )));
@@ -81,7 +83,8 @@ pub(super) fn check_signature(context: &LaunchContext<'_>) -> Result<()> {
 /// Fills the places, from one snapshot of all variables. A run that writes any may commit only if
 /// those that it reads are still at the versions that this returns.
 pub(super) fn bind(context: &LaunchContext<'_>) -> Result<(Steps, Vec<(Variable, u64)>)> {
-    let (device, graph) = (&context.device, &context.computation.0);
+    let device = &context.device;
+    let graph = &context.computation.0;
     let programs =
         graph.steps.iter().map(|step| step.kernel.program(device)).collect::<Result<_>>()?;
     let mut contents = Vec::with_capacity(graph.places.len());

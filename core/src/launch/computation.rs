@@ -319,7 +319,8 @@ impl StepBuilder<'_> {
 
     fn add(&mut self, handle: Handle, operand: fn(usize) -> Operand) -> &mut Self {
         let Some(index) = self.0.own(handle) else { return self };
-        let (graph, operand) = (&mut self.0.graph, operand(index));
+        let graph = &mut self.0.graph;
+        let operand = operand(index);
         let place = &mut graph.places[index];
         (place.is_read, place.last_use) = (true, place.last_use.max(graph.steps.len() - 1));
         let mut earlier = graph.steps.last().into_iter().flat_map(|step| &step.operands);

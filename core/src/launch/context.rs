@@ -45,7 +45,8 @@ pub struct LaunchContext<'a> {
 impl Device {
     /// Prepares a run of `computation`.
     pub fn run<'a>(&self, computation: &Computation) -> LaunchContext<'a> {
-        let (device, computation) = (self.clone(), computation.clone());
+        let device = self.clone();
+        let computation = computation.clone();
         LaunchContext { device, computation, arguments: Vec::new(), stream: None, no_copy: false }
     }
 }

@@ -30,7 +30,9 @@ pub(super) fn is_possible(draft: &Draft<'_>) -> bool {
 
 pub(super) async fn run<const N: usize>(draft: &Draft<'_>) -> Result<[Tensor; N]> {
     let Draft { device, kernel, given, grid, stream, .. } = draft;
-    let (program, grid, mover) = (kernel.program(device)?, grid.clone()?, device.mover());
+    let program = kernel.program(device)?;
+    let grid = grid.clone()?;
+    let mover = device.mover();
     let mut layouts = given.iter().filter_map(|given| match given {
         Given::Output(layout) => layout.as_ref().ok(),
         _ => None,
@@ -40,7 +42,8 @@ pub(super) async fn run<const N: usize>(draft: &Draft<'_>) -> Result<[Tensor; N]
         Tensor::new(Value::blank(device.clone(), layout.clone()))
     });
 
-    let (mut arguments, mut needs) = (Vec::with_capacity(given.len()), SmallVec::<[_; 6]>::new());
+    let mut arguments = Vec::with_capacity(given.len());
+    let mut needs = SmallVec::<[_; 6]>::new();
     let mut next_output = outputs.iter();
     for given in given {
         let (tensor, access) = match given {
@@ -69,7 +72,7 @@ pub(super) async fn run<const N: usize>(draft: &Draft<'_>) -> Result<[Tensor; N]
     for (tensor, (storage, _)) in tensors.zip(&needs) {
         tensor.span = place(holds.block(storage.key), storage.size);
     }
-    // SAFETY: the program is this device's and has checked the arguments. They are pinned, and those
+    // SAFETY: the program is this device's and has checked the arguments. They are held, and those
     // that it writes are new or have no other handle.
     unsafe { queue_kernel(holds, stream, kernel, &program, grid, &arguments) }?;
     drop(needs);

@@ -87,7 +87,8 @@ impl Kernel {
     }
 
     fn compile_anew(&self, device: &Device) -> Result<Arc<dyn Program>> {
-        let (platform, sources) = (device.id().platform(), &self.0.sources);
+        let platform = device.id().platform();
+        let sources = &self.0.sources;
         let source =
             sources.iter().find(|source| source.platform() == platform).ok_or_else(|| {
                 let has: Vec<_> = sources.iter().map(|source| source.platform().name()).collect();

@@ -66,7 +66,9 @@ impl sealed::Readable for TensorMut {
 impl Device {
     /// Prepares a launch of `kernel`, with one workgroup unless [`grid`](Launch::grid) says otherwise.
     pub fn launch<'a>(&self, kernel: &Kernel) -> Launch<'a, 0> {
-        let (device, kernel, given) = (self.clone(), kernel.clone(), Vec::with_capacity(8));
+        let device = self.clone();
+        let kernel = kernel.clone();
+        let given = Vec::with_capacity(8);
         Launch {
             draft: Draft { device, kernel, given, grid: Ok([1; 3]), stream: None, no_copy: false },
         }
@@ -148,8 +150,9 @@ impl<'a> Draft<'a> {
     /// The same launch, as a run of a computation.
     fn into_run(self) -> Result<LaunchContext<'a>> {
         let Self { device, kernel, given, grid, stream, no_copy } = self;
-        let (mut builder, mut arguments, mut outputs) =
-            (Computation::builder(), Vec::new(), Vec::new());
+        let mut builder = Computation::builder();
+        let mut arguments = Vec::new();
+        let mut outputs = Vec::new();
         builder.step(&kernel, grid?);
         for given in given {
             let (argument, is_updated) = match given {

@@ -101,8 +101,9 @@ impl Steps {
     }
 
     pub fn submit(&self, index: usize, holds: Holds) -> Result<()> {
-        let (step, program, arguments) =
-            (self.step(index), &self.programs[index], self.arguments(index, Some(&holds)));
+        let step = self.step(index);
+        let program = &self.programs[index];
+        let arguments = self.arguments(index, Some(&holds));
         // SAFETY: the program is this device's and has checked the arguments. They are held, and
         // those that it writes have no other user.
         unsafe {
@@ -175,7 +176,9 @@ impl Steps {
 }
 
 pub(super) fn describe(tensor: &Tensor, writable: bool, block: Option<&Span>) -> TensorArgument {
-    let (dtype, shape, size) = (tensor.dtype(), tensor.shape().clone(), tensor.0.storage.size);
+    let dtype = tensor.dtype();
+    let shape = tensor.shape().clone();
+    let size = tensor.0.storage.size;
     TensorArgument { dtype, shape, size, writable, span: place(block, size) }
 }
 

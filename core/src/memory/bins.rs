@@ -33,7 +33,8 @@ impl Bins {
     }
 
     pub fn set_head(&mut self, class: usize, head: Option<NodeId>) {
-        let (coarse, fine) = (class / FINE, class % FINE);
+        let coarse = class / FINE;
+        let fine = class % FINE;
         self.heads[class] = head;
         self.fine[coarse] = self.fine[coarse] & !(1 << fine) | u16::from(head.is_some()) << fine;
         self.coarse = self.coarse & !(1 << coarse) | u64::from(self.fine[coarse] != 0) << coarse;
@@ -41,7 +42,8 @@ impl Bins {
 
     /// The first occupied class above `class`.
     pub fn above(&self, class: usize) -> Option<usize> {
-        let (mut coarse, fine) = (class / FINE, class % FINE);
+        let mut coarse = class / FINE;
+        let fine = class % FINE;
         let mut candidates = self.fine[coarse] & (!1 << fine);
         if candidates == 0 {
             coarse = (self.coarse & (!1 << coarse)).trailing_zeros() as usize;

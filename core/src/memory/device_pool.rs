@@ -310,8 +310,9 @@ impl DevicePool {
         if let Some(found) = self.take(wanted) {
             return Ok(found);
         }
-        let (size, limit, pending) =
-            (wanted.size, self.limit(), |uses: &_| streams.first_pending(uses));
+        let size = wanted.size;
+        let limit = self.limit();
+        let pending = |uses: &_| streams.first_pending(uses);
         let grown = match wanted.is_alone {
             true => self.backing.grow_alone(size, limit, &pending),
             false => self.backing.grow(size, limit, &pending),

@@ -137,7 +137,9 @@ impl FreeList {
         let node = self.node(id);
         debug_assert!(node.free);
         node.free = false;
-        let (previous, next, size) = (node.previous_in_bin, node.next_in_bin, node.size);
+        let previous = node.previous_in_bin;
+        let next = node.next_in_bin;
+        let size = node.size;
         match previous {
             Some(previous) => self.node(previous).next_in_bin = next,
             None => self.bins.set_head(Bins::class(size), next),

@@ -66,7 +66,8 @@ impl MappedPool {
         let size_of = |id: Option<NodeId>| id.map_or(0, |id| self.list[id].size);
         let plans = self.holes.values().filter_map(|&hole| {
             let node = &self.list[hole];
-            let (before, after) = (free(node.before), free(node.after));
+            let before = free(node.before);
+            let after = free(node.after);
             let missing = size.saturating_sub(size_of(before));
             if missing <= node.size {
                 Some(Plan {
@@ -118,7 +119,8 @@ impl MappedPool {
 
     fn unmap_last_pages(&mut self, free: NodeId, bytes: u64) {
         let end = self.list[free].end() / self.page * self.page;
-        let (offset, start) = (self.list[free].offset, end - bytes);
+        let offset = self.list[free].offset;
+        let start = end - bytes;
         self.list.claim(free);
         let tail = self.list.split(free, end - offset);
         let hole = (start > offset).then(|| self.list.split(free, start - offset)).flatten();
@@ -145,7 +147,9 @@ impl MappedPool {
 
     /// On a failure, the pages mapped so far stay in the pool.
     fn map_first_pages(&mut self, hole: NodeId, bytes: u64) -> crate::Result<()> {
-        let (start, mut mapped, mut outcome) = (self.list[hole].offset, 0, Ok(()));
+        let start = self.list[hole].offset;
+        let mut mapped = 0;
+        let mut outcome = Ok(());
         while mapped < bytes && outcome.is_ok() {
             outcome = self.space.map(start + mapped, self.page).inspect(|()| mapped += self.page);
         }

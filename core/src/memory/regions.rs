@@ -12,7 +12,7 @@ use crate::order::{Fence, Fences};
 use crate::units::{KIB, power_of_two_below};
 
 const FIRST_REGION: u64 = 256 * KIB;
-/// The budget holds at least this many shared regions, so that a lease pins little of it.
+/// The budget holds at least this many shared regions, so that a lease holds little of it.
 const MIN_REGIONS: u64 = 16;
 /// A shared region holds at least this many blocks, which bounds the waste at its end.
 const MIN_BLOCKS: u64 = 4;
@@ -128,7 +128,8 @@ impl RegionPool {
     }
 
     fn add_region(&mut self, region: Region) {
-        let (size, region) = (region.size(), self.regions.insert(region));
+        let size = region.size();
+        let region = self.regions.insert(region);
         let list = &mut self.lists[usize::from(self.purpose.dedicated)];
         let node = list.add_region(region, size);
         list.give(node, Fences::default());

@@ -142,7 +142,8 @@ impl Spilled {
     /// Fills `buffer` from `offset` on, with bytes that have passed their check.
     pub fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
         while !buffer.is_empty() {
-            let (skip, end) = (offset % CHECKED, offset + buffer.len() as u64);
+            let skip = offset % CHECKED;
+            let end = offset + buffer.len() as u64;
             let whole_until = if end == self.size { end } else { end - end % CHECKED };
             let done = if skip == 0 && whole_until > offset {
                 let len = (whole_until - offset) as usize;

@@ -15,7 +15,6 @@ use crate::transfer::{Input, Joined, Stall, UploadProgress};
 struct Claim<'a> {
     mover: &'a Arc<Mover>,
     bytes: u64,
-
     blocks: Vec<Block>,
     uses: Fences,
 }

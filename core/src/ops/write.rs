@@ -167,7 +167,8 @@ struct Patched<'a> {
 impl ReadAt for Patched<'_> {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let place = |at: u64| at.saturating_sub(offset).min(buffer.len() as u64) as usize;
-        let (start, end) = (place(self.range.start), place(self.range.end));
+        let start = place(self.range.start);
+        let end = place(self.range.end);
         self.old.read_at(offset, &mut buffer[..start])?;
         if start < end {
             self.new.read_at(offset + start as u64 - self.range.start, &mut buffer[start..end])?;

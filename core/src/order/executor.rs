@@ -101,7 +101,8 @@ impl Executor {
         future: impl Future<Output = T> + MaybeSend + 'static,
     ) -> Task<T> {
         self.state.lock().unfinished += 1;
-        let (counter, executor) = (self.clone(), self.clone());
+        let counter = self.clone();
+        let executor = self.clone();
         let counted = async move {
             let output = future.await;
             counter.state.lock().unfinished -= 1;

@@ -188,7 +188,8 @@ impl Streams {
         let mut stream = self.lane(id).stream.lock();
         let queued = waits.iter().try_for_each(|event| stream.wait(event));
         let mut timing = self.recorder.is_on().then(|| {
-            let (label, queued_at) = (std::mem::take(&mut operation.label), Instant::now());
+            let label = std::mem::take(&mut operation.label);
+            let queued_at = Instant::now();
             Box::new(Timing { label, queued_at, start: stream.timestamp(), end: None })
         });
         let queued = queued.and_then(|()| queue(&mut **stream));

@@ -27,7 +27,8 @@ impl Timing {
         let start = busy_until.map_or(start, |earlier| earlier.max(start));
         let end = self.end.and_then(|end| end.time()).unwrap_or_else(Instant::now).max(start);
         *busy_until = Some(end);
-        let (track, label) = (Track::Stream(stream.0), self.label);
+        let track = Track::Stream(stream.0);
+        let label = self.label;
         recorder.add(start, Record::Work { track, label, end, failed });
     }
 }

@@ -144,7 +144,8 @@ impl Watcher {
     fn watch(&self, fence: Fence, waker: &Waker, timelines: &Arc<Timelines>) {
         let mut state = self.0.state.lock();
         if state.thread.is_none() {
-            let (watch, timelines) = (self.0.clone(), timelines.clone());
+            let watch = self.0.clone();
+            let timelines = timelines.clone();
             state.thread = threads::spawn("watch", move || watch.run(&timelines));
         }
         if state.thread.is_none() {
@@ -165,7 +166,8 @@ impl Watch {
             self.wanted.wait_while(&mut state, |state| state.waiters.is_empty() && !state.closed);
             let due = |(fence, _): &mut (Fence, Waker)| timelines.progress.reached(*fence);
             let due: Vec<_> = state.waiters.extract_if(.., due).collect();
-            let (next, closed) = (state.waiters.first().map(|(fence, _)| *fence), state.closed);
+            let next = state.waiters.first().map(|(fence, _)| *fence);
+            let closed = state.closed;
             drop(state);
             due.into_iter().for_each(|(_, waker)| wake(waker));
             if closed {

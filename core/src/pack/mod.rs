@@ -97,7 +97,8 @@ impl Job {
                     }
                 }
                 Step::Unpack { first_tile } => {
-                    let (start, out) = (first_tile * TILE, raw.host_bytes_mut());
+                    let start = first_tile * TILE;
+                    let out = raw.host_bytes_mut();
                     unpack(*scheme, host.host_bytes(), start + raw.size(), start, out);
                 }
             }
@@ -133,7 +134,8 @@ pub(crate) fn unpack(
     mut out: &mut [u8],
 ) {
     while !out.is_empty() {
-        let (number, skip) = (offset / TILE, (offset % TILE) as usize);
+        let number = offset / TILE;
+        let skip = (offset % TILE) as usize;
         let tile = &packed[place_of_tile(packed, number)];
         let tile_size = TILE.min(size - number * TILE) as usize;
         let (part, rest) = out.split_at_mut(out.len().min(tile_size - skip));

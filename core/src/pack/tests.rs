@@ -16,7 +16,8 @@ fn packed(scheme: Scheme, raw: &[u8]) -> Vec<u8> {
 
 /// Checks the round trip, and says how many times smaller the bytes got.
 fn ratio(dtype: DType, raw: &[u8]) -> f64 {
-    let (scheme, mut back) = (Scheme::of(dtype), vec![0x55; raw.len()]);
+    let scheme = Scheme::of(dtype);
+    let mut back = vec![0x55; raw.len()];
     let packed = packed(scheme, raw);
     unpack(scheme, &packed, raw.len() as u64, 0, &mut back);
     assert!(back == raw);
@@ -63,7 +64,8 @@ proptest! {
         zero_share in 0.0..1.2f32,
         varying_bits in prop_oneof![Just(u32::MAX), Just(0x81ff_81ff), any::<u32>()],
     ) {
-        let (scheme, mut random) = (Scheme { wide, has_exponents }, fastrand::Rng::with_seed(seed));
+        let scheme = Scheme { wide, has_exponents };
+        let mut random = fastrand::Rng::with_seed(seed);
         let mut word = || if random.f32() < zero_share { 0 } else { random.u32(..) & varying_bits };
         let words: Vec<u32> = (0..size.div_ceil(4)).map(|_| word()).collect();
         let raw = &bytemuck::cast_slice::<_, u8>(&words)[..size as usize];

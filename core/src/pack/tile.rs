@@ -58,22 +58,26 @@ pub(crate) fn pack(scheme: Scheme, raw: &[u8], out: &mut [u8]) {
 
 /// Fills `out` from `skip` on, of a tile that has `size` raw bytes.
 pub(super) fn unpack(scheme: Scheme, tile: &[u8], size: usize, skip: usize, out: &mut [u8]) {
-    let (ranked, masked) = (&tile[..RANKS], tile[RANKS] != 0);
-    let (mut start, end) = (GROUPS_START, skip + out.len());
+    let ranked = &tile[..RANKS];
+    let masked = tile[RANKS] != 0;
+    let mut start = GROUPS_START;
+    let end = skip + out.len();
     for (&length, first) in tile[LENGTHS_START..].iter().zip((0..end).step_by(GROUP)) {
         let coded = &tile[start..][..length.into()];
         start += coded.len();
         if first + GROUP <= skip {
             continue;
         }
-        let (mut padded, mut group) = ([0; GROUP + 8], [0; GROUP]);
+        let mut padded = [0; GROUP + 8];
+        let mut group = [0; GROUP];
         if coded.len() == GROUP.min(size - first) {
             group[..coded.len()].copy_from_slice(coded);
         } else if !coded.is_empty() {
             padded[..coded.len()].copy_from_slice(coded);
             decode(scheme, ranked, masked, BitReader::new(&padded), &mut group);
         }
-        let (from, to) = (first.max(skip), end.min(first + GROUP));
+        let from = first.max(skip);
+        let to = end.min(first + GROUP);
         out[from - skip..to - skip].copy_from_slice(&group[from - first..to - first]);
     }
 }
@@ -113,7 +117,9 @@ struct Coder {
 
 impl Coder {
     fn fitted(scheme: Scheme, raw: &[u8]) -> Self {
-        let (mut counts, mut zeros, mut sampled) = ([0u32; 256], 0, 0);
+        let mut counts = [0u32; 256];
+        let mut zeros = 0;
+        let mut sampled = 0;
         for group in raw.chunks_exact(GROUP) {
             scheme.each_element(&group[..SAMPLE], |element| {
                 sampled += 1;
@@ -126,7 +132,8 @@ impl Coder {
         seen.sort_by_key(|&exponent| Reverse(counts[usize::from(exponent)]));
 
         let escaped = |exponent| ((exponent as u32) << ESCAPE | low_bits(ESCAPE), ESCAPE + 8);
-        let (mut ranked, mut codes) = ([0; RANKS], std::array::from_fn(escaped));
+        let mut ranked = [0; RANKS];
+        let mut codes = std::array::from_fn(escaped);
         for (exponent, rank) in seen.into_iter().zip(0..RANKS as u32) {
             ranked[rank as usize] = exponent;
             codes[usize::from(exponent)] =
@@ -139,7 +146,8 @@ impl Coder {
         if group.len() < GROUP {
             return group.len();
         }
-        let (scheme, mut set) = (self.scheme, 0);
+        let scheme = self.scheme;
+        let mut set = 0;
         let mut bits = if self.masked { scheme.per_group() } else { 0 };
         scheme.each_element(group, |element| {
             set |= element;
@@ -153,7 +161,8 @@ impl Coder {
     }
 
     fn encode(&self, group: &[u8], mut out: BitWriter<'_>) {
-        let (scheme, mantissa_bits) = (self.scheme, self.scheme.mantissa_bits());
+        let scheme = self.scheme;
+        let mantissa_bits = self.scheme.mantissa_bits();
         if self.masked {
             scheme.each_element(group, |element| out.put((element != 0).into(), 1));
         }

@@ -37,7 +37,8 @@ fn a_backward_pass_is_told_from_the_forward_one() {
 #[test]
 fn activations_that_are_dropped_or_kept_do_not_hide_the_weights() {
     for are_kept in [false, true] {
-        let (mut history, mut activations) = (with_tensors(10), 10..);
+        let mut history = with_tensors(10);
+        let mut activations = 10..;
         for weight in (0..10).cycle().take(34) {
             let activation = if are_kept { activations.next().unwrap() } else { 10 };
             history.add(activation);
@@ -55,7 +56,8 @@ fn activations_that_are_dropped_or_kept_do_not_hide_the_weights() {
 
 #[test]
 fn random_uses_seldom_look_like_a_cycle() {
-    let (mut history, mut random) = (with_tensors(32), fastrand::Rng::with_seed(1));
+    let mut history = with_tensors(32);
+    let mut random = fastrand::Rng::with_seed(1);
     let mut is_taken_for_a_cycle = || {
         history.observe(random.usize(..32), false, drop);
         history.cursor().is_some()

@@ -74,7 +74,8 @@ pub(super) fn partition(members: &[Member], room: u64, prefetch: bool) -> Partit
 /// Keeps up to `share` bytes of `class`, at even distances, and says how many.
 fn spread(class: &[usize], members: &[Member], share: u64, kept: &mut [bool]) -> u64 {
     let total: u64 = class.iter().map(|&index| members[index].size).sum();
-    let (mut seen, mut taken) = (0, 0);
+    let mut seen = 0;
+    let mut taken = 0;
     for &index in class {
         let size = members[index].size;
         seen += size;

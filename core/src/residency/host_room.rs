@@ -19,12 +19,12 @@ pub(crate) enum Relief {
 }
 
 /// A `newcomer` could do without the host, so only stale copies leave for it, and it waits for nothing.
-/// `passed_over` counts the copies that could not leave. `seekers` departures wait for room themselves.
+/// `passed_over` counts the copies that could not leave. `queued` departures wait for room themselves.
 pub(crate) fn relieve_host(
     table: &mut Table,
     newcomer: Option<Key>,
     passed_over: &mut usize,
-    seekers: u64,
+    queued: u64,
     is_device_alive: bool,
 ) -> Relief {
     for _ in 0..PROBES {
@@ -33,7 +33,7 @@ pub(crate) fn relieve_host(
             *passed_over = 0;
             let totals = table.totals();
             return match newcomer {
-                None if totals.arrivals > 0 || totals.departures > seekers => Relief::Moves,
+                None if totals.arrivals > 0 || totals.departures > queued => Relief::Moves,
                 None if table.releasers > 0 => Relief::Releaser,
                 _ => Relief::Nothing,
             };

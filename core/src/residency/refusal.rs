@@ -17,7 +17,8 @@ pub(crate) fn short_of(
     requested: u64,
     capacity: u64,
 ) -> Error {
-    let (totals, charged) = (table.totals(), table.limits().charged);
+    let totals = table.totals();
+    let charged = table.limits().charged;
     let shortage = Shortage {
         requested,
         capacity,

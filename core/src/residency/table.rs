@@ -453,7 +453,8 @@ impl Table {
             false => repacks.then_some(Purpose::Repacking),
         };
         if self.is_traced {
-            let (tensor, bytes) = (buffer.describe(), buffer.size());
+            let tensor = buffer.describe();
+            let bytes = buffer.size();
             self.effects.push(Effect::Trace {
                 tensor,
                 bytes,

@@ -30,7 +30,8 @@ impl Shape {
     /// Checks and keeps `dims`. Their product, zeros left out, may not exceed 2^56.
     pub fn new<D: Copy + TryInto<u64> + fmt::Debug>(dims: &[D]) -> Result<Self> {
         if dims.len() > Self::MAX_RANK {
-            let (rank, limit) = (dims.len(), Self::MAX_RANK);
+            let rank = dims.len();
+            let limit = Self::MAX_RANK;
             return Err(Error::invalid(format!("rank {rank} is above the limit of {limit}")));
         }
         let mut checked = SmallVec::new();

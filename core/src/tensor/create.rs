@@ -61,7 +61,8 @@ impl Device {
         dtype: DType,
         shape: impl IntoShape,
     ) -> Completion<'a, Tensor> {
-        let (device, layout) = (self.clone(), Layout::new(dtype, shape));
+        let device = self.clone();
+        let layout = Layout::new(dtype, shape);
         self.lazily(async move {
             let value = Value::blank(device, layout?);
             ops::load(&value.storage, Input::source(&source)).await?;
@@ -89,7 +90,8 @@ impl Device {
 
     /// Takes device memory for a tensor to write. Until then it reads as zeros.
     pub fn alloc(&self, dtype: DType, shape: impl IntoShape) -> Completion<'static, TensorMut> {
-        let (layout, wrap) = (Layout::new(dtype, shape), |value| TensorMut(Tensor::new(value)));
+        let layout = Layout::new(dtype, shape);
+        let wrap = |value| TensorMut(Tensor::new(value));
         let storage = layout
             .as_ref()
             .ok()
@@ -129,9 +131,11 @@ impl Device {
         values: &'a [T],
         shape: impl IntoShape,
     ) -> Completion<'a, HostTensor> {
-        let (device, layout) = (self.clone(), Layout::new(dtype_of::<T>(), shape));
+        let device = self.clone();
+        let layout = Layout::new(dtype_of::<T>(), shape);
         self.lazily(async move {
-            let (layout, link) = (layout?, &device.mover().link);
+            let layout = layout?;
+            let link = &device.mover().link;
             layout.check_whole(size_of_val(values) as u64)?;
             let block = mover::allocate_host(device.mover(), layout.size()).await??;
             // SAFETY: the block is new, and not shared yet.

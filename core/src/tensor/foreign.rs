@@ -30,8 +30,10 @@ impl Device {
         dtype: DType,
         shape: impl IntoShape,
     ) -> Result<Tensor> {
-        let (layout, span) = (Layout::new(dtype, shape)?, region.span());
-        let (padded, allocated) = (layout.size().next_multiple_of(COPY_ALIGNMENT), span.size());
+        let layout = Layout::new(dtype, shape)?;
+        let span = region.span();
+        let padded = layout.size().next_multiple_of(COPY_ALIGNMENT);
+        let allocated = span.size();
         if allocated < padded {
             let message = format!(
                 "{layout} takes {padded} bytes with its padding, but the memory has {allocated} bytes"

@@ -66,7 +66,8 @@ impl<'a> Loan<'a> {
         is_borrowed: bool,
         stream: &ComputeStream,
     ) -> Completion<'a, Self> {
-        let (device, stream) = (tensor.device().clone(), stream.clone());
+        let device = tensor.device().clone();
+        let stream = stream.clone();
         device.lazily(async move {
             tensor.device().check_is(stream.device(), "the stream")?;
             let lent = ops::begin_loan(&tensor.0.storage, access, stream.id()).await?;
@@ -120,7 +121,8 @@ impl<'a> Loan<'a> {
     /// From then on, code on other streams or on the host may access it too, and must have finished
     /// when the loan ends.
     pub fn ready(&self) -> Completion<'static, ()> {
-        let (device, begun) = (self.stream().device().clone(), self.terms().lent.begun.clone());
+        let device = self.stream().device().clone();
+        let begun = self.terms().lent.begun.clone();
         self.stream()
             .device()
             .lazily(async move { device.mover().link.streams.finish(&begun).await })

@@ -16,8 +16,8 @@ impl Device {
         slices: impl IntoIterator<Item = &'a HostSlice<'b>>,
     ) -> Completion<'a, Vec<Tensor>> {
         let incoming = |slice: &'a HostSlice<'b>| (&slice.layout, Input::slice(slice.bytes));
-        let (device, incoming) =
-            (self.clone(), slices.into_iter().map(incoming).collect::<Vec<_>>());
+        let device = self.clone();
+        let incoming = slices.into_iter().map(incoming).collect::<Vec<_>>();
         self.lazily(async move { device.make_many(&incoming, false).await })
     }
 
@@ -28,8 +28,8 @@ impl Device {
         sources: impl IntoIterator<Item = (S, DType, impl IntoShape)>,
     ) -> Completion<'a, Vec<Tensor>> {
         let checked = |(source, dtype, shape)| Ok((source, Layout::new(dtype, shape)?));
-        let (device, sources) =
-            (self.clone(), sources.into_iter().map(checked).collect::<Result<Vec<_>>>());
+        let device = self.clone();
+        let sources = sources.into_iter().map(checked).collect::<Result<Vec<_>>>();
         self.lazily(async move {
             let sources = sources?;
             let incoming = sources.iter().map(|(source, layout)| (layout, Input::source(source)));
@@ -43,7 +43,8 @@ impl Device {
         &self,
         tensors: impl IntoIterator<Item = &'a Tensor>,
     ) -> Completion<'a, Vec<HostTensor>> {
-        let (device, tensors) = (self.clone(), tensors.into_iter().collect::<Vec<_>>());
+        let device = self.clone();
+        let tensors = tensors.into_iter().collect::<Vec<_>>();
         self.lazily(async move {
             let own = tensors.iter().filter(|tensor| *tensor.device() == device);
             let own: Vec<_> = own.map(|tensor| &tensor.0.storage).collect();

@@ -67,7 +67,8 @@ impl TensorMut {
             if source.shape().element_count() == self.shape().element_count() {
                 return Ok(0);
             }
-            let (from, to) = (source.layout(), self.layout());
+            let from = source.layout();
+            let to = self.layout();
             let message =
                 format!("{from} has {} bytes, but {to} has {} bytes", from.size(), to.size());
             Err(Error::new(ErrorKind::OutOfBounds, message))

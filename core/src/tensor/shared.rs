@@ -133,9 +133,12 @@ impl Tensor {
     /// This starts at once, and completes when the data has arrived. Give it a
     /// [`label`](Completion::label) to find it in logs and errors.
     pub fn copy_to(&self, device: &Device) -> Completion<'static, Self> {
-        let (source, copy) = (self.0.clone(), Value::blank(device.clone(), self.layout().clone()));
+        let source = self.0.clone();
+        let copy = Value::blank(device.clone(), self.layout().clone());
         device.eagerly(async move {
-            let (from, to, peer) = (&source.storage, &copy.storage, source.device.executor());
+            let from = &source.storage;
+            let to = &copy.storage;
+            let peer = source.device.executor();
             let is_direct = source.device != copy.device && copy.device.executor().reaches(&**peer);
             let copied = if is_direct {
                 ops::copy_from_peer(from, peer, to).await
@@ -155,7 +158,8 @@ impl Tensor {
     ///
     /// With a dtype narrower than a byte, the range may not split a byte.
     pub fn rows(&self, rows: impl RangeBounds<u64>) -> Completion<'static, Self> {
-        let (source, part) = (self.0.clone(), self.layout().rows(rows));
+        let source = self.0.clone();
+        let part = self.layout().rows(rows);
         self.device().lazily(async move {
             let (layout, bytes) = part?;
             let rows = Value::blank(source.device.clone(), layout);

@@ -146,7 +146,8 @@ impl Tuple {
     /// `None` for those that have none.
     pub fn read_table(&self) -> Completion<'_, Vec<Option<DeviceBuffer>>> {
         self.device().lazily(async move {
-            let (bytes, link) = (self.table.tensor.to_bytes().await?, &self.device().mover().link);
+            let bytes = self.table.tensor.to_bytes().await?;
+            let link = &self.device().mover().link;
             let addresses =
                 bytes.as_chunks().0.iter().map(|&entry| link.manager.decode_address(entry));
             let buffers = addresses.zip(&self.elements).map(|(address, element)| {
@@ -211,7 +212,8 @@ impl Tuple {
 
     /// This tuple, and all tuples within it.
     pub(crate) fn with_nested(&self) -> Vec<&Self> {
-        let (mut tuples, mut next) = (vec![self], 0);
+        let mut tuples = vec![self];
+        let mut next = 0;
         while let Some(&tuple) = tuples.get(next) {
             tuples.extend(tuple.elements.iter().filter_map(|element| match element {
                 TupleElement::Tuple(inner) => Some(inner),

@@ -27,9 +27,11 @@ impl Device {
         shape: impl IntoShape,
         alignment: u64,
     ) -> Completion<'static, TensorMut> {
-        let (device, layout) = (self.clone(), Layout::new(dtype, shape));
+        let device = self.clone();
+        let layout = Layout::new(dtype, shape);
         self.lazily(async move {
-            let (layout, allocator) = (layout?, device.unified_allocator()?);
+            let layout = layout?;
+            let allocator = device.unified_allocator()?;
             if !alignment.is_power_of_two() || alignment > MAX_ALIGNMENT {
                 return Err(Error::invalid(format!(
                     "an alignment of {alignment} is not a power of two up to 1 GiB"

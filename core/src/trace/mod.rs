@@ -110,7 +110,8 @@ impl Recorder {
         let start = self.is_on().then(Instant::now);
         let moved = work()?;
         if let Some(start) = start.filter(|_| moved > 0) {
-            let (track, label) = (Track::Thread(std::thread::current()), Label::copy(name, moved));
+            let track = Track::Thread(std::thread::current());
+            let label = Label::copy(name, moved);
             self.add(start, Record::Work { track, label, end: Instant::now(), failed: false });
         }
         Ok(())

@@ -41,7 +41,7 @@ type Claim<'a> = (Slot<'a>, Range<u64>);
 pub(super) struct Batch<'a> {
     link: &'a Link,
     range: Range<u64>,
-    hands: usize,
+    workers: usize,
     position: AtomicU64,
     /// A batch of one chunk needs no clock.
     deadline: Option<Instant>,
@@ -55,7 +55,7 @@ impl<'a> Batch<'a> {
 
         Self {
             link,
-            hands: (len / SMALLEST_SHARE).clamp(1, link.threads as u64) as usize,
+            workers: (len / SMALLEST_SHARE).clamp(1, link.threads as u64) as usize,
             position: AtomicU64::new(range.start),
             range,
             deadline: (!link.is_small(len.max(1))).then(|| link.streams.clock.now() + BATCH_TIME),
@@ -66,13 +66,13 @@ impl<'a> Batch<'a> {
 
     /// Brings enough threads for `chunks` that an earlier batch left on their way.
     pub fn with_backlog(mut self, chunks: usize) -> Self {
-        self.hands = self.hands.max(chunks.min(self.link.threads));
+        self.workers = self.workers.max(chunks.min(self.link.threads));
         self
     }
 
     /// Runs `work` on each of the batch's threads.
     pub fn run(&self, work: impl Fn() -> Result<()> + MaybeSync) {
-        self.link.crew.run(self.hands, || {
+        self.link.thread_pool.run(self.workers, || {
             if let Err(error) = work() {
                 self.stop(Err(error));
             }
@@ -93,7 +93,7 @@ impl<'a> Batch<'a> {
     pub fn next_size(&self) -> u64 {
         let position = self.position();
         let left = self.range.end - position;
-        let share = left.min(position - self.range.start) / self.hands as u64;
+        let share = left.min(position - self.range.start) / self.workers as u64;
         self.within_limits(power_of_two_below(share).max(SMALLEST_CHUNK))
     }
 

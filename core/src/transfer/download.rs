@@ -185,8 +185,8 @@ impl<'link> Download<'_, 'link> {
             for (mut slot, range) in claims {
                 slot.used_until = Some(work.fence());
                 let start = range.start.max(offset);
-                let (skip, range) =
-                    ((start - range.start) as usize, start - offset..range.end - offset);
+                let skip = (start - range.start) as usize;
+                let range = start - offset..range.end - offset;
                 shared.0.push_back(Chunk {
                     range,
                     skip,

@@ -55,7 +55,8 @@ impl ReadAt for Joined<'_> {
         let end = offset + buffer.len() as u64;
         let mut start = first.checked_sub(1).map_or(0, |before| self.members[before].2);
         for &(input, size, next) in &self.members[first..] {
-            let (from, to) = (start.max(offset), end.min(start + size));
+            let from = start.max(offset);
+            let to = end.min(start + size);
             if from < to {
                 let part = &mut buffer[(from - offset) as usize..(to - offset) as usize];
                 input.read_at(from - start, part)?;

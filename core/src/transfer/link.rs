@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use super::batch::{Batch, SMALLEST_SHARE, SMALLEST_UPLOAD};
-use super::crew::Crew;
 use super::staging::{MIN_SLOT, Staging};
 use super::stores::StoreChoice;
+use super::thread_pool::ThreadPool;
 use super::{Input, Stall, Target, TransferManager};
 use crate::error::{Error, Result};
 use crate::memory::{HostPool, Pinning};
@@ -35,7 +35,7 @@ pub(crate) struct Link {
     pub manager: Arc<dyn TransferManager>,
     pub(super) staging: Staging,
     pub(super) threads: usize,
-    pub(super) crew: Crew,
+    pub(super) thread_pool: ThreadPool,
     pub(super) stores: StoreChoice,
 }
 
@@ -58,7 +58,8 @@ impl Link {
         let suited = (threads as u64).saturating_mul(3 * LARGEST_CHUNK).clamp(32 * MIB, 128 * MIB);
         let staging_budget = options.staging_budget.unwrap_or(suited);
         if staging_budget < MIN_SLOT {
-            let (budget, least) = (ByteSize(staging_budget), ByteSize(MIN_SLOT));
+            let budget = ByteSize(staging_budget);
+            let least = ByteSize(MIN_SLOT);
             return Err(Error::invalid(format!(
                 "a staging budget of {budget} is below the least, {least}"
             )));
@@ -82,7 +83,7 @@ impl Link {
             bytes_to_host: AtomicU64::new(0),
             manager,
             threads,
-            crew: Crew::new(has_cores_to_spare),
+            thread_pool: ThreadPool::new(has_cores_to_spare),
             stores: StoreChoice::new(),
         })
     }
@@ -116,7 +117,7 @@ impl Link {
         meanwhile: impl FnOnce(),
     ) -> T {
         if self.threads > 1 && len >= SMALLEST_SHARE {
-            return self.crew.join(transfer, meanwhile);
+            return self.thread_pool.join(transfer, meanwhile);
         }
         let outcome = transfer();
         meanwhile();
@@ -146,7 +147,8 @@ impl Link {
         done: &mut u64,
         copy: impl Fn(Range<u64>) -> Result<()> + MaybeSync,
     ) -> Result<()> {
-        let (batch, start) = (Batch::new(self, *done..len), *done);
+        let batch = Batch::new(self, *done..len);
+        let start = *done;
         self.streams.recorder.on_host("copy on the host", || {
             batch.run(|| std::iter::from_fn(|| batch.claim(batch.next_size())).try_for_each(&copy));
             *done = batch.position();

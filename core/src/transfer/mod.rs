@@ -5,7 +5,6 @@
 //! transfer holds nothing that others could be left waiting for.
 
 mod batch;
-mod crew;
 mod download;
 mod filling;
 mod joined;
@@ -18,6 +17,7 @@ mod staging;
 mod stores;
 mod streaming_copy;
 mod target;
+mod thread_pool;
 mod upload;
 
 pub(crate) use batch::Stall;

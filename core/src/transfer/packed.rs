@@ -36,10 +36,12 @@ impl Packed {
         if !is_whole || !raw.address().is_multiple_of(16) {
             return None;
         }
-        let (first_tile, last_tile) = (start / TILE, (end - 1) / TILE);
+        let first_tile = start / TILE;
+        let last_tile = (end - 1) / TILE;
         let place = |tile| pack::place_of_tile(self.block.bytes(), tile);
         let tiles = (place(last_tile).end - place(first_tile).start) as u64;
-        let (step, host) = (Step::Unpack { first_tile }, self.block.span().clone());
+        let step = Step::Unpack { first_tile };
+        let host = self.block.span().clone();
         let job = Job { step, scheme: self.scheme, raw, host };
         let index = 4 * (job.tiles() + 1);
         Some((job, index + tiles))
@@ -78,7 +80,8 @@ impl Link {
                 if !units.pinned {
                     return Ok(None);
                 }
-                let (step, host) = (Step::Measure { stride }, units.span().part(0, 4 * count));
+                let step = Step::Measure { stride };
+                let host = units.span().part(0, 4 * count);
                 let job = Job { step, scheme, raw: raw.clone(), host };
                 self.streams
                     .finish(&self.queue_packing(&job, Label::kernel("measure"), &units))
@@ -143,10 +146,11 @@ impl Link {
     async fn on_all_threads(&self, count: u64, work: impl Fn(u64) + MaybeSync) {
         let turn = TILES_PER_TURN * self.threads as u64;
         for start in (0..count).step_by(turn as usize) {
-            let (next, end) = (AtomicU64::new(start), count.min(start + turn));
+            let next = AtomicU64::new(start);
+            let end = count.min(start + turn);
             let claim = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < end);
-            let hands = self.threads.min((end - start) as usize);
-            self.crew.run(hands, || std::iter::from_fn(claim).for_each(&work));
+            let workers = self.threads.min((end - start) as usize);
+            self.thread_pool.run(workers, || std::iter::from_fn(claim).for_each(&work));
             yield_now().await;
         }
     }

@@ -42,7 +42,8 @@ impl Room<'_> {
         };
         let all = whole.into_iter().chain(runs.iter().map(|(start, span)| (*start, span)));
         all.take_while(move |&(start, _)| start < range.end).map(move |(start, span)| {
-            let (from, to) = (start.max(range.start), range.end.min(start + span.size()));
+            let from = start.max(range.start);
+            let to = range.end.min(start + span.size());
             (from, span.part(from - start, to - from))
         })
     }

@@ -20,7 +20,8 @@ impl ReadAt for [u8] {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let rest = usize::try_from(offset).ok().and_then(|offset| self.get(offset..));
         let bytes = rest.and_then(|rest| rest.get(..buffer.len())).ok_or_else(|| {
-            let (wanted, has) = (offset.saturating_add(buffer.len() as u64), self.len());
+            let wanted = offset.saturating_add(buffer.len() as u64);
+            let has = self.len();
             Error::new(
                 ErrorKind::OutOfBounds,
                 format!("{wanted} bytes are needed of a source with {has}"),

@@ -168,7 +168,7 @@ impl State {
     }
 }
 
-/// A piece of staging in the hands of a running batch.
+/// A piece of staging that a running batch holds.
 pub(super) struct Slot<'a> {
     staging: &'a Staging,
     node: Option<NodeId>,

@@ -109,7 +109,8 @@ mod tests {
 
     /// The share of 64 GiB that goes by streaming stores, on a host with these rates.
     fn streamed_share(choice: &StoreChoice, rates: [f64; 2]) -> f64 {
-        let (mut total, mut streamed) = (0, 0);
+        let mut total = 0;
+        let mut streamed = 0;
         while total < 64 * GIB {
             let (stores, bytes) = choice.choose(GIB / 2);
             choice.note(stores, bytes, rates[stores as usize]);

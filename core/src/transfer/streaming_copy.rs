@@ -9,7 +9,8 @@
 pub(super) unsafe fn streaming_copy(src: &[u8], dst: *mut u8) {
     const LINE: usize = 64;
     let head = dst.align_offset(LINE).min(src.len());
-    let (from, len) = (src.as_ptr(), src.len());
+    let from = src.as_ptr();
+    let len = src.len();
     // SAFETY: the three parts add up to `len`, and the middle one starts on a line.
     unsafe {
         dst.copy_from_nonoverlapping(from, head);
@@ -69,7 +70,8 @@ mod tests {
         for (offset, len) in
             (0..70).flat_map(|offset| [0, 63, 511, 512, 600, 2900].map(|len| (offset, len)))
         {
-            let (mut actual, mut expected) = (vec![0; 3000], vec![0; 3000]);
+            let mut actual = vec![0; 3000];
+            let mut expected = vec![0; 3000];
             expected[offset..][..len].copy_from_slice(&src[1..][..len]);
             // SAFETY: the range lies within `actual`.
             unsafe { streaming_copy(&src[1..][..len], actual[offset..].as_mut_ptr()) };

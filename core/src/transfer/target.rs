@@ -33,8 +33,9 @@ impl<'a> Target<'a> {
 
     /// One of the destinations of a copy of `total` bytes.
     pub(super) fn part_of(bytes: &'a mut [u8], total: u64) -> Self {
-        let (start, len, is_larger_than_cache) =
-            (bytes.as_mut_ptr(), bytes.len(), total >= LARGER_THAN_CACHE);
+        let start = bytes.as_mut_ptr();
+        let len = bytes.len();
+        let is_larger_than_cache = total >= LARGER_THAN_CACHE;
         Self { start, len, initialised: true, is_larger_than_cache, borrow: PhantomData }
     }
 

@@ -59,7 +59,8 @@ impl Link {
         earlier_uses: &Fences,
         progress: &mut UploadProgress,
     ) -> Result<()> {
-        let (before, pinning) = (progress.done, &self.host.pinning);
+        let before = progress.done;
+        let pinning = &self.host.pinning;
         let mut packed_size = None;
         let outcome = self.advance(
             input,
@@ -98,7 +99,8 @@ impl Link {
         earlier_uses: &Fences,
         progress: &mut UploadProgress,
     ) -> Result<()> {
-        let (input, room) = (Input::source(joined), Room::Scattered(&joined.runs));
+        let input = Input::source(joined);
+        let room = Room::Scattered(&joined.runs);
         let before = joined.whole(progress.done);
         self.advance(input, room, joined.len(), earlier_uses, progress, |upload| {
             self.manager.upload(upload)

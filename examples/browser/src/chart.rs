@@ -55,8 +55,10 @@ pub fn draw(phases: &[Phase]) -> String {
 }
 
 fn band(scale: &Scale, phase: &Phase, is_shaded: bool) -> String {
-    let (start, end) = (scale.x(phase.first().seconds), scale.x(phase.last().seconds));
-    let (width, height) = (end - start, if is_shaded { BOTTOM - TOP } else { 0.0 });
+    let start = scale.x(phase.first().seconds);
+    let end = scale.x(phase.last().seconds);
+    let width = end - start;
+    let height = if is_shaded { BOTTOM - TOP } else { 0.0 };
     let fits = width > LETTER_WIDTH * phase.name.len() as f64;
     let name = label(start + width / 2.0, TOP - 8.0, "middle", if fits { &phase.name } else { "" });
     format!(r#"<rect x="{start:.1}" y="{TOP}" width="{width:.1}" height="{height}"/>{name}"#)
@@ -75,7 +77,8 @@ fn time_axis(scale: &Scale) -> String {
     let decade = 10f64.powf(least.log10().floor());
     let step =
         [1.0, 2.0, 5.0].map(|factor| factor * decade).into_iter().find(|&step| step >= least);
-    let (step, decimals) = (step.unwrap_or(10.0 * decade), (-decade.log10()).round() as usize);
+    let step = step.unwrap_or(10.0 * decade);
+    let decimals = (-decade.log10()).round() as usize;
     let ticks = (0..).map(|count| f64::from(count) * step);
     ticks
         .take_while(|&seconds| scale.x(seconds) < RIGHT - 3.0 * LETTER_WIDTH)

@@ -8,7 +8,8 @@ use wasm_bindgen_futures::JsFuture;
 use web_sys::{File, js_sys};
 
 pub async fn open(file: File) -> Result<Checkpoint> {
-    let (name, picked) = (file.name(), Picked(file));
+    let name = file.name();
+    let picked = Picked(file);
     // Its JSON header follows an 8-byte length. A file in any other format would be read whole.
     if picked.read(8..9).await? != b"{" {
         return Err(Error::new(ErrorKind::Format, format!("{name} is not a safetensors file")));

@@ -64,6 +64,7 @@ async fn keep_drawing<T>(timeline: &Timeline) -> T {
 }
 
 fn summary(tensors: usize, size: u64, device: &Device) -> String {
-    let (size, peak) = (ByteSize(size), ByteSize(device.stats().peak_reserved));
+    let size = ByteSize(size);
+    let peak = ByteSize(device.stats().peak_reserved);
     format!("Verified {tensors} tensors ({size}), with at most {peak} on {}.", device.id())
 }

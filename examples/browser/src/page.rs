@@ -34,7 +34,8 @@ fn set_flag(id: &str, attribute: &str, is_set: bool) {
 
 fn request() -> Option<Request> {
     let input = |id| element(id).unchecked_into::<HtmlInputElement>();
-    let (file, passes) = (input("file").files()?.get(0)?, input("passes").value_as_number() as u32);
+    let file = input("file").files()?.get(0)?;
+    let passes = input("passes").value_as_number() as u32;
     Some(Request { file, budget: input("budget").value(), passes })
 }
 
@@ -72,7 +73,8 @@ pub fn say(id: &str, tone: Tone, text: &str) {
 pub fn draw(timeline: &Timeline) {
     let phases = timeline.phases();
     let Some(Phase { name, bytes_done, .. }) = phases.last() else { return };
-    let (done, total) = (ByteSize(*bytes_done), ByteSize(timeline.bytes));
+    let done = ByteSize(*bytes_done);
+    let total = ByteSize(timeline.bytes);
     say("status", Tone::Plain, &format!("Streaming, {name}: {done} of {total}"));
     element("chart").set_inner_html(&chart::draw(&phases));
     element("phases").set_inner_html(&phases.iter().map(row).collect::<String>());
@@ -80,8 +82,10 @@ pub fn draw(timeline: &Timeline) {
 }
 
 fn row(phase: &Phase) -> String {
-    let (first, last) = (phase.first(), phase.last());
-    let (name, seconds) = (&phase.name, last.seconds - first.seconds);
+    let first = phase.first();
+    let last = phase.last();
+    let name = &phase.name;
+    let seconds = last.seconds - first.seconds;
     let up = ByteSize(last.stats.bytes_to_device - first.stats.bytes_to_device);
     let down = ByteSize(last.stats.bytes_to_host - first.stats.bytes_to_host);
     format!("<tr><td>{name}<td>{seconds:.2}<td>{up}<td>{down}</tr>")

@@ -31,9 +31,12 @@ pub fn list_archive(blob: &Blob) -> Result<Listing> {
         error => error,
     })?;
 
-    let (mut members, mut listing) = (Vec::new(), Listing::new(Format::Npz));
-    let (mut records, mut scratch) = (archive.entries(&mut buffer), vec![0; LARGEST_RECORD]);
-    let (mut count, mut start) = (0, archive.directory_offset());
+    let mut members = Vec::new();
+    let mut listing = Listing::new(Format::Npz);
+    let mut records = archive.entries(&mut buffer);
+    let mut scratch = vec![0; LARGEST_RECORD];
+    let mut count = 0;
+    let mut start = archive.directory_offset();
     while let Some(record) = records.next_entry().map_err(damaged)? {
         (count, start) = (count + 1, start.min(record.local_header_offset()));
         let path = String::from_utf8_lossy(record.file_path().as_bytes());
@@ -119,7 +122,8 @@ fn why_unreadable(record: &ZipFileHeaderRecord<'_>) -> Option<String> {
 
 fn add(listing: &mut Listing, name: &str, is_named_npy: bool, member: Arc<Member>) -> Result<()> {
     check_size(&member)?;
-    let (mut reading, mut magic) = (Reading::new(member.clone()), [0; NPY_MAGIC.len()]);
+    let mut reading = Reading::new(member.clone());
+    let mut magic = [0; NPY_MAGIC.len()];
     reading.take(&mut magic[..member.size.min(NPY_MAGIC.len() as u64) as usize])?;
     // A damaged array must not pass for something else, and be left out.
     let mut skip = |reading: &mut Reading, reason| {
@@ -145,7 +149,8 @@ fn add(listing: &mut Listing, name: &str, is_named_npy: bool, member: Arc<Member
 }
 
 fn check_size(member: &Member) -> Result<()> {
-    let (size, stored) = (member.size, member.range.end - member.range.start);
+    let size = member.size;
+    let stored = member.range.end - member.range.start;
     let is_possible =
         if member.is_deflated { size <= stored.saturating_mul(MAX_RATIO) } else { size == stored };
     if member.is_deflated && size > MAX_INFLATED {

@@ -35,7 +35,8 @@ impl Fortran {
     /// `None` if both orders are the same for this shape.
     pub fn new(content: &Content, offset: u64, dtype: DType, shape: &Shape) -> Option<Self> {
         let dims: Vec<_> = shape.dims().iter().copied().filter(|&dim| dim != 1).collect();
-        let (count, width) = (shape.element_count(), dtype.bits() / 8);
+        let count = shape.element_count();
+        let width = dtype.bits() / 8;
         let slab_limit = (LEAST_SLAB / width).max(count / MOST_SLABS);
         let content = content.clone();
         (dims.len() > 1 && count > 0).then_some(Self { content, offset, dims, width, slab_limit })
@@ -71,7 +72,8 @@ impl Transposing {
     async fn gather(&mut self, position: u64) -> Result<()> {
         let Fortran { offset, ref dims, width, slab_limit, .. } = *self.array;
         let slab = Slab::at(dims, position, slab_limit.min(self.end - position));
-        let (count, runs) = (slab.dims[0], slab.len() / slab.dims[0]);
+        let count = slab.dims[0];
+        let runs = slab.len() / slab.dims[0];
         // From here on, in bytes.
         let [start, step, run_step] = [slab.start, slab.step, slab.run_step].map(|it| it * width);
         let run_len = (count - 1) * step + width;
@@ -79,7 +81,8 @@ impl Transposing {
 
         self.held = 0..0;
         let gathered = room(&mut self.gathered, slab.len() * width)?;
-        let (mut window, mut seen) = (Vec::new(), 0..0);
+        let mut window = Vec::new();
+        let mut seen = 0..0;
         for (run, mut left) in (0..).zip(gathered.chunks_mut((count * width) as usize)) {
             let mut at = start + run * run_step;
             let wanted_to = if run_step - run_len <= SMALL_GAP { slab_end } else { at + run_len };
@@ -172,7 +175,8 @@ mod tests {
             [slab, piece, from, to] in [0.0..1.0f64, 0.0..1.0, 0.0..1.0, 0.0..1.0],
             seed: u64,
         ) {
-            let (shape, width) = (Shape::new(&dims).unwrap(), dtype.bits() / 8);
+            let shape = Shape::new(&dims).unwrap();
+            let width = dtype.bits() / 8;
             let share = |share: f64| (share * (shape.element_count() + 1) as f64) as u64;
             let mut file = vec![0; 3 + shape.byte_len_as(dtype) as usize];
             fastrand::Rng::with_seed(seed).fill(&mut file);
@@ -181,8 +185,10 @@ mod tests {
             let content = Content::Direct(Blob::in_memory("".into(), file).bytes);
             let array = Fortran::new(&content, 3, dtype, &shape).unwrap();
             let array = Arc::new(Fortran { slab_limit: 1 + share(slab.powi(4)), ..array });
-            let (start, end) = (share(from.min(to)) * width, share(from.max(to)) * width);
-            let (mut cursor, mut actual) = (array.cursor(end), vec![0; (end - start) as usize]);
+            let start = share(from.min(to)) * width;
+            let end = share(from.max(to)) * width;
+            let mut cursor = array.cursor(end);
+            let mut actual = vec![0; (end - start) as usize];
             let piece = ((1 + share(piece.powi(4))) * width) as usize;
             for (offset, buffer) in (start..).step_by(piece).zip(actual.chunks_mut(piece)) {
                 block_on(cursor.read(offset, buffer)).unwrap();

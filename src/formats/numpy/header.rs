@@ -42,7 +42,8 @@ impl Header {
             [1, 0] => take(2)?,
             [2 | 3, 0] => take(4)?,
             ref other => {
-                let (major, minor) = (other[0], other[1]);
+                let major = other[0];
+                let minor = other[1];
                 return Err(unsupported(format_args!("npy version {major}.{minor} is not known")));
             }
         };
@@ -68,7 +69,9 @@ fn fields(text: &[u8]) -> Result<(Literal<'_>, bool, Shape), String> {
         let pair = pairs.iter().find(|(name, _)| *name == Text(key.as_bytes()));
         pair.map(|(_, value)| value).ok_or_else(|| format!("it lacks '{key}'"))
     };
-    let (descr, order, shape) = (get("descr")?, get("fortran_order")?, get("shape")?);
+    let descr = get("descr")?;
+    let order = get("fortran_order")?;
+    let shape = get("shape")?;
     if pairs.len() > 3 {
         return Err("it has a key twice, or one that is not known".into());
     }

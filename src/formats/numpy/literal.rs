@@ -65,7 +65,8 @@ impl<'a> Parser<'a> {
         close: &[u8],
         item: impl Fn(&mut Self) -> Option<T>,
     ) -> Option<(Vec<T>, bool)> {
-        let (mut items, mut has_comma) = (Vec::new(), true);
+        let mut items = Vec::new();
+        let mut has_comma = true;
         while !self.eat(close) {
             items.push(has_comma.then(|| item(self))??);
             has_comma = self.eat(b",");

@@ -108,7 +108,8 @@ impl Cursor for Reading {
                 return Ok(());
             }
             self.skip_to(self.member.size).await?;
-            let (actual, expected) = (self.crc.sum(), self.member.crc);
+            let actual = self.crc.sum();
+            let expected = self.member.crc;
             if actual != expected {
                 return Err(malformed(format_args!(
                     "the archive is damaged: the CRC-32 is {actual:08x}, and should be {expected:08x}"

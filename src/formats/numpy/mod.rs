@@ -30,7 +30,8 @@ use super::{CUT_OFF, Entry, Format, Listing, io_failed, malformed};
 use crate::{ReadAt, Result};
 
 pub(super) fn list(blob: &Blob) -> Result<Listing> {
-    let (name, mut listing) = (blob.stem(), Listing::new(Format::Npy));
+    let name = blob.stem();
+    let mut listing = Listing::new(Format::Npy);
     let Header { len, array } = Header::read(blob.len, |offset, part| blob.read_at(offset, part))?;
     match array {
         Ok(array) => {

@@ -20,7 +20,9 @@ pub(super) struct Slab {
 impl Slab {
     /// The largest one from `position` on with at most `most` elements. `dims` has no zero.
     pub fn at(dims: &[u64], position: u64, most: u64) -> Self {
-        let (mut inner, mut start, mut step) = (dims.iter().product::<u64>(), 0, 1);
+        let mut inner = dims.iter().product::<u64>();
+        let mut start = 0;
+        let mut step = 1;
         for (axis, &dim) in dims.iter().enumerate() {
             inner /= dim;
             let index = position / inner % dim;
@@ -41,7 +43,8 @@ impl Slab {
 
     /// Copies it, in row-major order, out of the array `from`. An element has `width` bytes.
     pub fn copy(&self, from: &[u8], to: &mut [u8], width: usize) {
-        let (mut inner, mut step) = (self.len() as usize, self.step as usize);
+        let mut inner = self.len() as usize;
+        let mut step = self.step as usize;
         let mut axes = Vec::with_capacity(self.dims.len());
         for &len in &self.dims {
             inner /= len as usize;
@@ -73,7 +76,8 @@ fn copy_box<const WIDTH: usize>(axes: &mut [Axis], from: &[[u8; WIDTH]], to: &mu
         return copy_tile(axes, from, to);
     }
     let longest = (0..axes.len()).max_by_key(|&index| axes[index].len).unwrap_or(0);
-    let (whole, half) = (axes[longest], axes[longest].len / 2);
+    let whole = axes[longest];
+    let half = axes[longest].len / 2;
     axes[longest].len = half;
     copy_box(axes, from, to);
     axes[longest].len = whole.len - half;

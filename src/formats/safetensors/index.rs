@@ -66,7 +66,8 @@ impl Index {
         if let missing @ [first, ..] =
             &self.shards.iter().filter(is_missing).collect::<Vec<_>>()[..]
         {
-            let (missing, all) = (missing.len(), self.shards.len());
+            let missing = missing.len();
+            let all = self.shards.len();
             let message = format!(
                 "the shard {first:?} is missing, likely after an unfinished download (missing shards: {missing} of {all})"
             );
@@ -94,7 +95,8 @@ impl Index {
 
     /// `listings` are those of the shards, in order.
     fn join(&self, listings: Vec<Listing>) -> Result<Listing> {
-        let (mut joined, mut disputed) = (Listing::new(Format::Safetensors), BTreeSet::new());
+        let mut joined = Listing::new(Format::Safetensors);
+        let mut disputed = BTreeSet::new();
         for (shard, listing) in self.shards.iter().zip(listings) {
             for entry in listing.entries {
                 match self.shard_of.get(&entry.name) {

@@ -100,7 +100,8 @@ impl<'de> Visitor<'de> for Dims {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self, A::Error> {
-        let (mut dims, limit) = (Vec::<u64>::new(), Shape::MAX_RANK);
+        let mut dims = Vec::<u64>::new();
+        let limit = Shape::MAX_RANK;
         while let Some(dim) = list.next_element()? {
             dims.push(dim);
             if dims.len() > limit {

@@ -46,13 +46,16 @@ fn parse(header: Vec<u8>, file: &Arc<str>, file_len: u64, content: &Content) -> 
     listing.metadata = metadata.unwrap_or_default().0;
 
     tensors.sort_by_key(|(_, described)| described.data_offsets);
-    let (data_start, mut data_len) = (PREFIX + header.len() as u64, 0);
+    let data_start = PREFIX + header.len() as u64;
+    let mut data_len = 0;
     drop(header);
     for (name, described) in tensors {
         let dtype =
             check(&described, data_len).map_err(|cause| invalid(format!("{name:?}: {cause}")))?;
-        let (shape, offset) = (described.shape.0, data_start.saturating_add(data_len));
-        let (file, content) = (file.clone(), content.clone());
+        let shape = described.shape.0;
+        let offset = data_start.saturating_add(data_len);
+        let file = file.clone();
+        let content = content.clone();
         listing.entries.push(Entry { name, dtype, shape, file, content, offset });
         data_len = described.data_offsets.1;
     }

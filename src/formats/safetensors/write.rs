@@ -34,7 +34,8 @@ pub async fn write(
 }
 
 fn header(tensors: &[Outgoing], metadata: &BTreeMap<String, String>) -> Result<Vec<u8>> {
-    let (mut members, mut end) = (Vec::with_capacity(tensors.len() + 1), 0);
+    let mut members = Vec::with_capacity(tensors.len() + 1);
+    let mut end = 0;
     if !metadata.is_empty() {
         members.push((METADATA_KEY, Member::Metadata(metadata)));
     }
@@ -43,7 +44,8 @@ fn header(tensors: &[Outgoing], metadata: &BTreeMap<String, String>) -> Result<V
             return Err(tensor.refuse("safetensors keeps that name for its metadata"));
         }
         check_holds(tensor.dtype(), tensor.shape()).map_err(|cause| tensor.refuse(cause))?;
-        let (dtype, shape) = (tensor.dtype().name(), tensor.shape().dims());
+        let dtype = tensor.dtype().name();
+        let shape = tensor.shape().dims();
         let data_offsets = [end, end + tensor.size()];
         members.push((tensor.name(), Member::Tensor { dtype, shape, data_offsets }));
         end = data_offsets[1];

@@ -54,10 +54,12 @@ pub fn decode<'a>(device: &Device, message: &'a [u8]) -> Completion<'a, Tensor> 
 }
 
 pub(super) fn list(blob: &Blob) -> Result<Listing> {
-    let (name, mut listing) = (blob.stem(), Listing::new(Format::TensorProto));
+    let name = blob.stem();
+    let mut listing = Listing::new(Format::TensorProto);
     match read::parse(blob.clone(), blob.len)? {
         Ok(Parsed { dtype, shape, bytes }) => {
-            let (file, content) = (blob.name.clone(), Content::Direct(Arc::new(bytes)));
+            let file = blob.name.clone();
+            let content = Content::Direct(Arc::new(bytes));
             listing.entries.push(Entry { name, dtype, shape, file, content, offset: 0 });
         }
         Err(reason) => listing.skip(name, reason),

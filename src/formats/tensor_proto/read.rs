@@ -63,7 +63,9 @@ pub(super) fn parse<S: ReadAt>(message: S, len: u64) -> Result<Result<Parsed<S>,
 }
 
 fn outline(wire: &mut Wire<'_>, len: u64) -> Result<Outline> {
-    let (mut outline, mut shape, mut left) = (Outline::default(), Vec::new(), 0..len);
+    let mut outline = Outline::default();
+    let mut shape = Vec::new();
+    let mut left = 0..len;
     while let Some(field) = wire.field(&mut left)? {
         match field {
             (schema::DTYPE, Value::Varint(dtype)) => outline.dtype = dtype as i32,
@@ -88,7 +90,8 @@ fn outline(wire: &mut Wire<'_>, len: u64) -> Result<Outline> {
 /// The values as little-endian elements, of which more than `size` bytes are only counted.
 fn typed_values(wire: &mut Wire<'_>, len: u64, dtype: DType, size: u64) -> Result<Given> {
     let (own, encoding) = schema::values_of(dtype);
-    let (mut given, mut left) = (Given::InMessage(0..0), 0..len);
+    let mut given = Given::InMessage(0..0);
+    let mut left = 0..len;
     while let Some((number, value)) = wire.field(&mut left)? {
         match (encoding, value) {
             (_, Value::Varint(_)) if number == schema::VERSION => {}
@@ -142,8 +145,8 @@ fn add_bytes(given: &mut Given, range: Range<u64>, wire: &mut Wire<'_>, size: u6
 
 fn add_integer(given: &mut Given, value: u64, dtype: DType, size: u64) -> Result<()> {
     let value = if dtype == DType::Bool { u64::from(value != 0) } else { value };
-    let (element, len) =
-        (&value.to_le_bytes()[..width(dtype) as usize], given.len() + width(dtype));
+    let element = &value.to_le_bytes()[..width(dtype) as usize];
+    let len = given.len() + width(dtype);
     match given {
         _ if len > size => *given = Given::TooMany(len),
         Given::Decoded(bytes) => {

@@ -32,7 +32,8 @@ pub(super) fn preamble(dtype: DType, shape: &Shape) -> Result<Vec<u8>> {
 
 /// All that comes before the content, and the content's size.
 pub(super) fn header(dtype: DType, shape: &Shape) -> Result<(Vec<u8>, u64)> {
-    let (mut header, len) = (preamble(dtype, shape)?, shape.element_count() * width(dtype));
+    let mut header = preamble(dtype, shape)?;
+    let len = shape.element_count() * width(dtype);
     // The content's key and length take at most 6 bytes.
     check_size(header.len() as u64 + 6 + len)?;
     if len > 0 {

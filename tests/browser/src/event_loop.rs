@@ -50,8 +50,8 @@ impl ReadAt for Slow {
 async fn a_long_load_lets_timers_ring(options: Options) -> Result<()> {
     // Onto the device, and onto the host.
     for budget in [64 * MIB, MIB] {
-        let (device, source) =
-            (tensorferry::open(options.clone().budget(budget)).await?, Slow::default());
+        let device = tensorferry::open(options.clone().budget(budget)).await?;
+        let source = Slow::default();
         let tensor = device.load(&source, DType::U8, [24 * MIB]).await?;
         assert!(source.has_rung.get(), "the page was frozen for the whole load");
         holds(&tensor, &vec![7; 24 << 20]).await?;

@@ -28,10 +28,8 @@ impl ReadAt for Repeated {
 async fn sizes_and_offsets_do_not_wrap_at_4_gib(options: Options) -> Result<()> {
     let device = tensorferry::open(options).await?;
     let wraps_to_eight = 4 * GIB + 8;
-    let (zeros, loaded) = (
-        device.zeros(DType::U8, [wraps_to_eight]).await,
-        device.load(Repeated(1), DType::U8, [wraps_to_eight]).await,
-    );
+    let zeros = device.zeros(DType::U8, [wraps_to_eight]).await;
+    let loaded = device.load(Repeated(1), DType::U8, [wraps_to_eight]).await;
     assert_fails(zeros, ErrorKind::NeverFits, "4.00 GiB");
     assert_fails(loaded, ErrorKind::OutOfMemory, "4.00 GiB");
     let upload = device.upload_bytes([0; 8], DType::U8, [wraps_to_eight]).await;

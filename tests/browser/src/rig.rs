@@ -29,7 +29,8 @@ pub struct Patch {
 
 impl Patch {
     fn remove(class: &str, member: &str) -> Self {
-        let (prototype, member) = (prototype(class), JsValue::from(member));
+        let prototype = prototype(class);
+        let member = JsValue::from(member);
         let original = Object::get_own_property_descriptor(&prototype, &member).into();
         Reflect::delete_property(&prototype, &member).unwrap();
         Self { prototype, member, original }
@@ -44,7 +45,8 @@ impl Patch {
         let apply = move |original: Function, this: JsValue, arguments: Array| {
             instead(&|| original.apply(&this, &arguments).unwrap(), &this, arguments.get(0))
         };
-        let (handler, apply) = (Object::new(), Closure::<dyn Fn(_, _, _) -> _>::new(apply));
+        let handler = Object::new();
+        let apply = Closure::<dyn Fn(_, _, _) -> _>::new(apply);
         set(&handler, "apply", &apply.into_js_value());
         let proxy = Proxy::new(&get(&prototype(class), method), &handler);
         let patch = Self::remove(class, method);
@@ -94,9 +96,12 @@ impl Card {
     const MAPPABLE: u64 = 0b11;
 
     pub fn with_memory(capacity: u64) -> Self {
-        let (buffers, has_refused) = (Set::new(&JsValue::UNDEFINED), Rc::new(Cell::new(false)));
+        let buffers = Set::new(&JsValue::UNDEFINED);
+        let has_refused = Rc::new(Cell::new(false));
         let device = Rc::new(RefCell::new(JsValue::UNDEFINED));
-        let (live, refused, latest) = (buffers.clone(), has_refused.clone(), device.clone());
+        let live = buffers.clone();
+        let refused = has_refused.clone();
+        let latest = device.clone();
         let create = Patch::method("GPUDevice", "createBuffer", move |create, this, wanted| {
             latest.replace(this.clone());
             if number(&wanted, "size") < Self::LEAST_COUNTED {

@@ -22,7 +22,8 @@ cases![
 /// `2 * x + y`, in `u32`s.
 async fn axpy(x: &Tensor, y: &Tensor) -> Result<Tensor> {
     let kernel = tensorferry::wgpu::test_kernels().into_iter().find(|k| k.name() == "axpy");
-    let (kernel, count) = (kernel.unwrap(), x.byte_len() as u32 / 4);
+    let kernel = kernel.unwrap();
+    let count = x.byte_len() as u32 / 4;
     let launch = x.device().launch(&kernel).input(x).input(y).output(DType::U32, [count]);
     let [z] = launch.scalar(2u32).scalar(count).grid(64).await?;
     Ok(z)
@@ -43,9 +44,12 @@ fn with_and_without_pooling(options: &Options) -> [Options; 2] {
 
 async fn a_late_refusal_is_met_by_evicting(options: Options) -> Result<()> {
     for options in with_and_without_pooling(&options) {
-        let (_card, device) = (Card::with_memory(7 * MIB), tensorferry::open(options).await?);
-        let (x, y) = (ones(&device, 2 * MIB).await?, ones(&device, 2 * MIB).await?);
-        let (mut random, mut tensors) = (fastrand::Rng::with_seed(1), Vec::new());
+        let _card = Card::with_memory(7 * MIB);
+        let device = tensorferry::open(options).await?;
+        let x = ones(&device, 2 * MIB).await?;
+        let y = ones(&device, 2 * MIB).await?;
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut tensors = Vec::new();
         for seed in 0..24 {
             let largest = if seed % 2 == 0 { 3 * MIB } else { 300 * KIB };
             tensors.push(noisy(&device, random.u64(1..largest), seed).await?);
@@ -60,8 +64,10 @@ async fn a_late_refusal_is_met_by_evicting(options: Options) -> Result<()> {
 }
 
 async fn a_load_that_is_refused_late_waits_on_the_host(options: Options) -> Result<()> {
-    let (_card, device) = (Card::with_memory(50 * MIB), tensorferry::open(options).await?);
-    let (bytes, mut tensors) = (noise(20 * MIB, 1), Vec::new());
+    let _card = Card::with_memory(50 * MIB);
+    let device = tensorferry::open(options).await?;
+    let bytes = noise(20 * MIB, 1);
+    let mut tensors = Vec::new();
     for _ in 0..3 {
         tensors.push(device.load(&bytes[..], DType::U8, [20 * MIB]).await?);
     }
@@ -71,8 +77,10 @@ async fn a_load_that_is_refused_late_waits_on_the_host(options: Options) -> Resu
 
 async fn what_the_card_cannot_hold_fails_and_the_device_goes_on(options: Options) -> Result<()> {
     for options in with_and_without_pooling(&options) {
-        let (_card, device) = (Card::with_memory(7 * MIB), tensorferry::open(options).await?);
-        let (x, y) = (ones(&device, 3 * MIB).await?, ones(&device, 3 * MIB).await?);
+        let _card = Card::with_memory(7 * MIB);
+        let device = tensorferry::open(options).await?;
+        let x = ones(&device, 3 * MIB).await?;
+        let y = ones(&device, 3 * MIB).await?;
         let too_large = device.zeros(DType::U8, [8 * MIB]).await;
         assert_fails(too_large, ErrorKind::OutOfMemory, "the driver refused memory");
         assert_fails(axpy(&x, &y).await, ErrorKind::OutOfMemory, "the driver refused memory");
@@ -107,7 +115,8 @@ async fn the_browsers_compile_error_fails_each_launch(options: Options) -> Resul
 }
 
 async fn a_lost_device_gives_errors_and_no_bytes(options: Options) -> Result<()> {
-    let (card, device) = (Card::with_memory(64 * MIB), tensorferry::open(options).await?);
+    let card = Card::with_memory(64 * MIB);
+    let device = tensorferry::open(options).await?;
     let (tensor, _) = noisy(&device, MIB, 1).await?;
     card.unplug();
     assert_fails(tensor.to_bytes().await, ErrorKind::DeviceLost, "lost");
@@ -117,7 +126,8 @@ async fn a_lost_device_gives_errors_and_no_bytes(options: Options) -> Result<()>
 }
 
 async fn every_buffer_is_destroyed(options: Options) -> Result<()> {
-    let (card, device) = (Card::with_memory(64 * MIB), tensorferry::open(options).await?);
+    let card = Card::with_memory(64 * MIB);
+    let device = tensorferry::open(options).await?;
     let (tensor, bytes) = noisy(&device, 20 * MIB, 1).await?;
     holds(&tensor, &bytes).await?;
     let repeated = ones(&device, 8 * KIB).await?;

@@ -99,7 +99,8 @@ impl Plain for PlainCuda {
         let mut addresses = [0, 1, 2].map(|index| self.buffers[index].device_ptr(&self.stream).0);
         let mut arguments =
             addresses.each_mut().map(|address| std::ptr::from_mut(address).cast::<c_void>());
-        let (stream, block) = (self.stream.cu_stream(), (LAUNCH_WORDS, 1, 1));
+        let stream = self.stream.cu_stream();
+        let block = (LAUNCH_WORDS, 1, 1);
         // SAFETY: each buffer has a word for each thread.
         let launch = |_| unsafe {
             result::launch_kernel(self.function, (1, 1, 1), block, 0, stream, &mut arguments)

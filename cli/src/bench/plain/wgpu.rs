@@ -115,7 +115,8 @@ impl Plain for PlainWgpu {
     }
 
     fn copy(&mut self) -> Result<()> {
-        let (from, to) = (&self.buffers[0], &self.buffers[1]);
+        let from = &self.buffers[0];
+        let to = &self.buffers[1];
         self.submit(|encoder| encoder.copy_buffer_to_buffer(from, 0, to, 0, from.size()));
         self.finish()
     }

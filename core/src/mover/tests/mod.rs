@@ -101,7 +101,8 @@ fn program() {
 
     shuttle::thread::scope(|scope| {
         for mut random in [(); 3].map(|()| random.fork()) {
-            let (shared, world) = (&shared, &world);
+            let shared = &shared;
+            let world = &world;
             scope.spawn(move || {
                 let mut own = Vec::new();
                 for _ in 0..6 {

@@ -140,7 +140,8 @@ pub fn all(seed: u64) -> Vec<(&'static str, Trace)> {
     let r = &mut Rng::with_seed(seed);
     let sizes = &mut Rng::with_seed(!seed);
     let skewed = |r: &mut Rng| pieces(|_| [zipf(r, 300, 1.0)]);
-    let (mut place, mut stack) = (100usize, Vec::from_iter(0..300));
+    let mut place = 100usize;
+    let mut stack = Vec::from_iter(0..300);
     let fixed: Vec<_> = (0..1500).map(|time| time / 100 * 20 + r.usize(..40)).collect();
     vec![
         ("experts", experts(r, 8, 4, 2, 1.0)),

@@ -1,7 +1,7 @@
 //! The threads that help a caller copy.
 //!
 //! Not rayon: a caller that waits there may pick up unrelated jobs while it holds a tensor still,
-//! and has to wait for helpers that have not even started.
+//! and has to wait for workers that have not even started.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -16,22 +16,22 @@ use web_time::Instant;
 use crate::order::threads;
 use crate::portable::{MaybeSend, MaybeSync};
 
-trait Chore: Fn() + MaybeSync {}
-impl<F: Fn() + MaybeSync> Chore for F {}
+trait Job: Fn() + MaybeSync {}
+impl<F: Fn() + MaybeSync> Job for F {}
 
 /// Waking a thread takes about 40 µs, and a copy of 1 MiB less. So with cores to spare, a thread spins
-/// this long for what it waits for: a helper for the next job, and a caller for its helpers.
+/// this long for what it waits for: a worker for the next job, and a caller for its workers.
 const LINGER: Duration = Duration::from_micros(200);
 
-pub(super) struct Crew(Arc<Shared>);
+pub(super) struct ThreadPool(Arc<Shared>);
 
-/// The standard condition variable wakes all helpers at once. parking_lot's hands them the lock in turn.
+/// The standard condition variable wakes all workers at once. parking_lot's threads them the lock in turn.
 #[derive(Default)]
 struct Shared {
     state: Mutex<State>,
     posted: Condvar,
     left: Condvar,
-    /// Count the jobs posted and the jobs that their last helper has left, for those who spin.
+    /// Count the jobs posted and the jobs that their last worker has left, for those who spin.
     posts: AtomicU64,
     leavings: AtomicU64,
     spins: bool,
@@ -39,33 +39,33 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    jobs: VecDeque<Job>,
+    jobs: VecDeque<Posted>,
     next_id: u64,
     threads: Vec<JoinHandle<()>>,
     lingering: usize,
     closed: bool,
 }
 
-struct Job {
+struct Posted {
     id: u64,
-    chore: &'static dyn Chore,
+    run: &'static dyn Job,
     vacancies: usize,
-    helpers: usize,
+    workers: usize,
     panic: Option<Box<dyn Any + Send>>,
 }
 
-impl Crew {
+impl ThreadPool {
     pub fn new(spins: bool) -> Self {
         Self(Arc::new(Shared { spins, ..Shared::default() }))
     }
 
-    /// Runs `chore` here and on up to `hands - 1` other threads, and returns when all have left it.
-    /// A helper that is busy elsewhere may never come, so one run must be able to do it all.
-    pub fn run(&self, hands: usize, chore: impl Fn() + MaybeSync) {
-        if hands <= 1 {
-            return chore();
+    /// Runs `job` here and on up to `count - 1` other threads, and returns when all have left it.
+    /// A worker that is busy elsewhere may never come, so one run must be able to do it all.
+    pub fn run(&self, count: usize, job: impl Fn() + MaybeSync) {
+        if count <= 1 {
+            return job();
         }
-        self.share(hands - 1, &chore, &chore);
+        self.share(count - 1, &job, &job);
     }
 
     /// Runs `mine` here, and `theirs` on another thread meanwhile, or here afterwards if none comes.
@@ -74,42 +74,44 @@ impl Crew {
         theirs: impl FnOnce() -> T + MaybeSend,
         mine: impl FnOnce(),
     ) -> T {
-        let (theirs, made) = (parking_lot::Mutex::new(Some(theirs)), parking_lot::Mutex::new(None));
-        let chore = || {
+        let theirs = parking_lot::Mutex::new(Some(theirs));
+        let made = parking_lot::Mutex::new(None);
+        let job = || {
             let taken = theirs.lock().take();
             if let Some(result) = taken.map(|theirs| theirs()) {
                 *made.lock() = Some(result);
             }
         };
-        self.share(1, &chore, || {
+        self.share(1, &job, || {
             mine();
-            chore();
+            job();
         });
         made.into_inner().expect("one of the two threads has run it")
     }
 
-    fn share(&self, helpers: usize, chore: &dyn Chore, own: impl FnOnce()) {
-        // SAFETY: helpers reach the chore only through the job, which `withdraw` removes before
-        // this function returns or unwinds, once no helper is inside.
-        let id = self
-            .post(helpers, unsafe { std::mem::transmute::<&dyn Chore, &'static dyn Chore>(chore) });
+    fn share(&self, workers: usize, job: &dyn Job, own: impl FnOnce()) {
+        // SAFETY: workers reach the job only through its posting, which `withdraw` removes before
+        // this function returns or unwinds, once no worker is inside.
+        let id =
+            self.post(workers, unsafe { std::mem::transmute::<&dyn Job, &'static dyn Job>(job) });
         let own_panic = catch_unwind(AssertUnwindSafe(own)).err();
         if let Some(panic) = self.withdraw(id).or(own_panic) {
             resume_unwind(panic);
         }
     }
 
-    fn post(&self, vacancies: usize, chore: &'static dyn Chore) -> u64 {
+    fn post(&self, vacancies: usize, job: &'static dyn Job) -> u64 {
         let mut state = self.0.lock();
         while state.threads.len() < vacancies {
             let shared = self.0.clone();
-            let Some(thread) = threads::spawn("copy", move || shared.help()) else { break };
+            let Some(thread) = threads::spawn("copy", move || shared.work()) else { break };
             state.threads.push(thread);
         }
         state.next_id += 1;
-        let (id, to_wake) = (state.next_id, vacancies.saturating_sub(state.lingering));
+        let id = state.next_id;
+        let to_wake = vacancies.saturating_sub(state.lingering);
         let everyone = to_wake > 0 && vacancies >= state.threads.len();
-        state.jobs.push_back(Job { id, chore, vacancies, helpers: 0, panic: None });
+        state.jobs.push_back(Posted { id, run: job, vacancies, workers: 0, panic: None });
         drop(state);
         self.0.posts.fetch_add(1, Ordering::Relaxed);
         match everyone {
@@ -120,11 +122,12 @@ impl Crew {
     }
 
     fn withdraw(&self, id: u64) -> Option<Box<dyn Any + Send>> {
-        let (mut state, mut may_spin) = (self.0.lock(), self.0.spins);
+        let mut state = self.0.lock();
+        let mut may_spin = self.0.spins;
         loop {
             let index = state.jobs.iter().position(|job| job.id == id)?;
             state.jobs[index].vacancies = 0;
-            if state.jobs[index].helpers == 0 {
+            if state.jobs[index].workers == 0 {
                 return state.jobs.remove(index)?.panic;
             }
             state = match std::mem::take(&mut may_spin) {
@@ -146,7 +149,8 @@ impl Shared {
         state: MutexGuard<'a, State>,
         counter: &AtomicU64,
     ) -> MutexGuard<'a, State> {
-        let (seen, start) = (counter.load(Ordering::Relaxed), Instant::now());
+        let seen = counter.load(Ordering::Relaxed);
+        let start = Instant::now();
         drop(state);
         while counter.load(Ordering::Relaxed) == seen && start.elapsed() < LINGER {
             (0..16).for_each(|_| std::hint::spin_loop());
@@ -154,8 +158,9 @@ impl Shared {
         self.lock()
     }
 
-    fn help(&self) {
-        let (mut state, mut may_spin) = (self.lock(), false);
+    fn work(&self) {
+        let mut state = self.lock();
+        let mut may_spin = false;
         while !state.closed {
             let Some(job) = state.jobs.iter_mut().find(|job| job.vacancies > 0) else {
                 if std::mem::take(&mut may_spin) {
@@ -169,15 +174,16 @@ impl Shared {
             };
             may_spin = self.spins;
             job.vacancies -= 1;
-            job.helpers += 1;
-            let (id, chore) = (job.id, job.chore);
+            job.workers += 1;
+            let id = job.id;
+            let run = job.run;
             drop(state);
-            let panic = catch_unwind(AssertUnwindSafe(chore)).err();
+            let panic = catch_unwind(AssertUnwindSafe(run)).err();
             state = self.lock();
             if let Some(job) = state.jobs.iter_mut().find(|job| job.id == id) {
-                job.helpers -= 1;
+                job.workers -= 1;
                 job.panic = job.panic.take().or(panic);
-                if job.helpers == 0 {
+                if job.workers == 0 {
                     self.leavings.fetch_add(1, Ordering::Relaxed);
                     self.left.notify_all();
                 }
@@ -186,13 +192,13 @@ impl Shared {
     }
 }
 
-impl Drop for Crew {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         let mut state = self.0.lock();
         state.closed = true;
-        let helpers = std::mem::take(&mut state.threads);
+        let workers = std::mem::take(&mut state.threads);
         drop(state);
         self.0.posted.notify_all();
-        threads::join(helpers);
+        threads::join(workers);
     }
 }
