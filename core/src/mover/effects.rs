@@ -39,8 +39,7 @@ fn carry_out(mover: &Arc<Mover>, effects: Effects) -> Saves {
             Effect::Discard(backup) => _ = run_user_code("the source", || Ok(backup).map(drop)),
             Effect::Prefetch(hold) => start_prefetch(mover, *hold),
             Effect::Save(departure) => departures.push(*departure),
-            // The waiters were taken under the lock, and are woken last.
-            Effect::Wake(_) => {}
+            Effect::Wake(_) => unreachable!("the waiters are collected under the lock"),
             Effect::Trace { tensor, bytes, reason, is_copied } => {
                 let record = Record::Eviction { tensor, bytes, reason, is_copied };
                 streams.recorder.add(Instant::now(), record);

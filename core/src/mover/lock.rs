@@ -66,10 +66,23 @@ pub(super) struct State {
     table: Table,
     /// What wakes the waiters of each topic that has any.
     signals: HashMap<Topic, Arc<Signal>>,
+    /// Those that are to be finished after unlocking.
+    woken: Vec<Arc<Signal>>,
     /// What gives each request its turn, on the device and on the host. The first has it.
     pub queues: [VecDeque<Arc<Signal>>; 2],
     /// How many departures are in the host's queue.
     pub queued_departures: u64,
+}
+
+impl State {
+    fn collect_woken(&mut self) {
+        for effect in self.table.effects().iter() {
+            if let Effect::Wake(topic) = effect {
+                self.woken.extend(self.signals.remove(topic));
+            }
+        }
+        self.table.effects().retain(|effect| !matches!(effect, Effect::Wake(_)));
+    }
 }
 
 impl Mover {
@@ -104,6 +117,7 @@ impl Mover {
             state: Mutex::new(State {
                 table: Table::new(settings, limits),
                 signals: HashMap::new(),
+                woken: Vec::new(),
                 queues: Default::default(),
                 queued_departures: 0,
             }),
@@ -233,6 +247,8 @@ impl Locked<'_> {
         match wait {
             Wait::Fence(fence) => Waiting::Fence(fence),
             Wait::Change(topic) => {
+                // The waiter has seen the changes so far. Woken by its own, it would spin.
+                self.state().collect_woken();
                 self.watch(topic);
                 Waiting::Signal(self.state().signals.entry(topic).or_default().clone())
             }
@@ -248,16 +264,13 @@ impl Locked<'_> {
         let Some(mut state) = self.state.take() else { return Saves::new() };
         let is_traced = state.table.is_traced;
         let mut saves = Saves::new();
-        if state.table.effects().is_empty() {
+        if state.table.effects().is_empty() && state.woken.is_empty() {
             drop(state);
             note_table_lock(false);
         } else {
+            state.collect_woken();
             let effects = std::mem::take(state.table.effects());
-            let woken = |effect: &Effect| match effect {
-                Effect::Wake(topic) => state.signals.remove(topic),
-                _ => None,
-            };
-            let woken: Vec<_> = effects.iter().filter_map(woken).collect();
+            let woken = std::mem::take(&mut state.woken);
             let freeing = self.mover.link.streams.begin_freeing();
             drop(state);
             note_table_lock(false);

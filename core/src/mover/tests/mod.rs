@@ -15,7 +15,7 @@ use shuttle::rand::{Rng as _, thread_rng};
 use shuttle::scheduler::RandomScheduler;
 
 use super::{Mover, Storage};
-use crate::residency::Access;
+use crate::residency::{Access, Topic, Wait};
 use crate::shape::Layout;
 use crate::transfer::{Input, Target};
 use crate::{DType, ErrorKind, KIB, Options, Result, mover, ops};
@@ -145,4 +145,24 @@ fn every_schedule_ends_with_the_right_bytes_and_nothing_left() {
     config.max_steps = shuttle::MaxSteps::FailAfter(200_000);
     config.failure_persistence = shuttle::FailurePersistence::None;
     shuttle::Runner::new(RandomScheduler::new_from_seed(1, schedules), config).run(program);
+}
+
+#[test]
+fn a_waiter_is_woken_by_later_changes_and_not_by_its_own() {
+    let run = || {
+        let (device, _world) = device::open(Options::new(), false);
+        let mover = device.mover();
+        let change_and_wait = || {
+            let mut table = mover.lock();
+            table.announce();
+            Box::pin(table.subscribe(Wait::Change(Topic::Anything)).end(mover))
+        };
+        let earlier = change_and_wait();
+        let mut later = change_and_wait();
+        block_on(earlier);
+        assert!(block_on(poll_once(&mut later)).is_none());
+        mover.lock().announce();
+        block_on(later);
+    };
+    shuttle::check_random(run, 1);
 }
