@@ -36,8 +36,10 @@ pub(super) struct Plan {
 /// How a plan is compared with the other orders.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Terms {
+    /// Whether the cycle is a plain loop, which uses each tensor once.
+    pub is_plain: bool,
     /// What an iteration moves because the buffer keeps nothing. That is not held against a plain loop,
-    /// which uses each tensor once: an order that saves it there loses the overlap with kernels.
+    /// since an order that saves it there loses the overlap with kernels.
     pub overhead: u64,
     /// Whether it gets time to bring its tensors into place. A plain loop's is sure to repay that, and
     /// where tensors are written, a change of order costs write-backs.
@@ -168,6 +170,7 @@ impl Plan {
             let writes = regulars.iter().any(|regular| regular.write_backs > 0);
             self.buffer = chosen.buffer;
             self.terms = Terms {
+                is_plain,
                 overhead: chosen.buffer.saturating_sub(chosen.slot)
                     * u64::from(if is_plain { 0 } else { most }),
                 settles: chosen.buffer > 0 && (is_plain || writes),

@@ -121,8 +121,10 @@ impl Shadows {
     ) -> Option<AnyOrder> {
         self.all.iter_mut().for_each(|shadow| shadow.cost += shadow.touch(id, touch, view, room));
         // Within a cycle, an order that wins one phase may lose the next, so iterations count whole.
+        // A plain loop has no phases, and need not lose an iteration to an order that had luck.
         let uses = view.newest - self.judged_at;
-        if view.cursor.is_some() && Some(uses) < view.period {
+        let counts_whole = view.cursor.is_some() && (self.leader == 0 || !terms.is_plain);
+        if counts_whole && Some(uses) < view.period {
             return None;
         }
         self.judged_at = view.newest;

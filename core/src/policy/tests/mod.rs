@@ -54,6 +54,22 @@ fn a_loop_moves_its_excess_and_the_buffer_and_all_of_it_ahead_of_its_use() {
 }
 
 #[test]
+fn a_loop_is_settled_by_its_third_pass_whichever_order_its_first_has_favoured() {
+    let mut failures = Vec::new();
+    for count in [66, 72, 80, 100, 128, 256] {
+        for seed in 0..50 {
+            let up =
+                |passes| with_policy(&traces::shuffled_loop(count, passes, seed).loaded(), true).up;
+            let third = (up(3) - up(2)) / traces::SIZE;
+            if third > (count as u64 - 64) * 105 / 100 + 4 {
+                failures.push((count, seed, third));
+            }
+        }
+    }
+    assert_eq!(failures, []);
+}
+
+#[test]
 fn what_is_predictable_is_prefetched_under_any_order() {
     let moved = with_policy(&traces::models(&mut fastrand::Rng::with_seed(1), &[48, 48]), true);
     assert!(

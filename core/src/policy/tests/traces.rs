@@ -136,6 +136,13 @@ pub fn looping(count: usize, passes: usize) -> Trace {
     Trace::of((0..count).cycle().take(count * passes))
 }
 
+/// A loop in another order than the one in which its tensors were made.
+pub fn shuffled_loop(count: usize, passes: usize, seed: u64) -> Trace {
+    let mut order = Vec::from_iter(0..count);
+    Rng::with_seed(seed).shuffle(&mut order);
+    Trace::of(order.repeat(passes))
+}
+
 pub fn all(seed: u64) -> Vec<(&'static str, Trace)> {
     let r = &mut Rng::with_seed(seed);
     let sizes = &mut Rng::with_seed(!seed);
