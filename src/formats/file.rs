@@ -4,7 +4,7 @@
 
 use std::fs::{File, Metadata};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use tensorferry_core::__private::read_exact_at;
@@ -18,9 +18,9 @@ const CLOCK_TICK: Duration = Duration::from_millis(20);
 
 pub(super) struct StableFile {
     file: File,
-    #[cfg_attr(not(unix), allow(dead_code, reason = "only Unix tells a change of status"))]
-    path: PathBuf,
     opened: Metadata,
+    #[cfg(unix)]
+    status: status::Watch,
 }
 
 impl StableFile {
@@ -33,29 +33,21 @@ impl StableFile {
         if let Some(age) = modified.and_then(|time| time.elapsed().ok()) {
             std::thread::sleep(CLOCK_TICK.saturating_sub(age));
         }
-        Ok(Self { file, path: std::path::absolute(path)?, opened })
+        Ok(Self {
+            #[cfg(unix)]
+            status: status::Watch::new(path, &opened)?,
+            file,
+            opened,
+        })
     }
 
-    fn has_changed(&self, now: &Metadata) -> bool {
-        now.len() != self.opened.len()
-            || now.modified().ok() != self.opened.modified().ok()
-            || self.has_hidden_write(now)
-    }
-
-    /// A writer can put the modification time back, as `cp -p` does, but not the status time. That also
-    /// moves when the file is renamed, replaced, linked or given other rights, which changes no byte.
-    #[cfg(unix)]
-    fn has_hidden_write(&self, now: &Metadata) -> bool {
-        use std::os::unix::fs::MetadataExt;
-        let time = |it: &Metadata| (it.ctime(), it.ctime_nsec());
-        let status = |it: &Metadata| (it.ino(), it.nlink(), it.mode(), it.uid(), it.gid());
-        time(now) != time(&self.opened)
-            && self.path.metadata().is_ok_and(|named| status(&named) == status(&self.opened))
-    }
-
-    #[cfg(not(unix))]
-    fn has_hidden_write(&self, _now: &Metadata) -> bool {
-        false
+    fn has_changed(&self) -> io::Result<bool> {
+        let now = self.file.metadata()?;
+        #[cfg(unix)]
+        if self.status.shows_write(&self.file, &now)? {
+            return Ok(true);
+        }
+        Ok(now.len() != self.opened.len() || now.modified().ok() != self.opened.modified().ok())
     }
 
     pub fn len(&self) -> u64 {
@@ -67,11 +59,9 @@ impl ReadAt for StableFile {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let read = read_exact_at(&self.file, offset, buffer);
         // A write changes the times before the bytes, so checking afterwards misses none.
-        let outcome = match self.file.metadata() {
-            Ok(now) if self.has_changed(&now) => {
-                Err(io::Error::other("the file changed after it was opened"))
-            }
-            now => now.and(read),
+        let outcome = match self.has_changed() {
+            Ok(true) => Err(io::Error::other("the file changed after it was opened")),
+            checked => checked.and(read),
         };
         outcome.map_err(io_failed)
     }
@@ -83,4 +73,53 @@ pub(super) fn check_is_file(metadata: &Metadata) -> io::Result<()> {
     }
     let what = if metadata.is_dir() { "a folder" } else { "a pipe or a device" };
     Err(io::Error::other(format!("it is {what}, not a file")))
+}
+
+/// A writer can put the modification time back, as `cp -p` does, but not the status time. That also
+/// moves when the file is renamed, replaced, linked or given other rights, which changes no byte.
+#[cfg(unix)]
+mod status {
+    use std::fs::{File, Metadata};
+    use std::io;
+    use std::os::unix::fs::MetadataExt;
+    use std::path::{Path, PathBuf};
+    use std::sync::Mutex;
+
+    type Time = (i64, i64);
+    /// Whether it has its first name, and its links, mode, owner and group.
+    type Status = (bool, u64, u32, u32, u32);
+
+    pub struct Watch {
+        path: PathBuf,
+        /// The latest status that was accepted, or `None` after a write.
+        known: Mutex<Option<(Time, Status)>>,
+    }
+
+    fn time(file: &Metadata) -> Time {
+        (file.ctime(), file.ctime_nsec())
+    }
+
+    fn status(file: &Metadata, is_named: bool) -> Status {
+        (is_named, file.nlink(), file.mode(), file.uid(), file.gid())
+    }
+
+    impl Watch {
+        pub fn new(path: &Path, opened: &Metadata) -> io::Result<Self> {
+            let known = Mutex::new(Some((time(opened), status(opened, true))));
+            Ok(Self { path: std::path::absolute(path)?, known })
+        }
+
+        /// Whether the status time has moved with nothing else to explain it.
+        pub fn shows_write(&self, file: &File, now: &Metadata) -> io::Result<bool> {
+            let mut known = self.known.lock().expect("nothing panics under it");
+            if let Some((then, old)) = known.filter(|&(then, _)| then != time(now)) {
+                // Another thread may have accepted a later status than `now`.
+                let now = file.metadata()?;
+                let is_named = self.path.metadata().is_ok_and(|named| named.ino() == now.ino());
+                let new = status(&now, is_named);
+                *known = (time(&now) == then || new != old).then_some((time(&now), new));
+            }
+            Ok(known.is_none())
+        }
+    }
 }

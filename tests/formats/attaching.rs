@@ -90,6 +90,22 @@ fn a_file_that_has_changed_is_an_error() {
     }
 }
 
+#[cfg(unix)]
+#[test]
+fn a_hidden_write_is_found_after_a_rename_too() {
+    let members = members(8);
+    let (folder, path) = file("model.safetensors", &safetensors(&members));
+    let modified = path.metadata().unwrap().modified().unwrap();
+    let tensors = Checkpoint::open(&path).unwrap().attach(&small_device()).wait().unwrap();
+    let mut writer = File::options().write(true).open(&path).unwrap();
+    fs::rename(&path, folder.path().join("moved")).unwrap();
+    assert_eq!(tensors["w0"].to_bytes().wait().unwrap(), members[0].bytes);
+    // The kernel's clock for files is coarse.
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    writer.write_all(&[1; 1000]).and_then(|()| writer.set_modified(modified)).unwrap();
+    assert_fails(tensors["w0"].to_bytes().wait(), ErrorKind::Io, &["changed"]);
+}
+
 #[test]
 fn an_attached_file_can_be_saved_over_moved_and_deleted() {
     let mut members = members(8);

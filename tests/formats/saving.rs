@@ -279,3 +279,15 @@ fn nothing_waits_for_a_save_that_may_not_go_on() {
     let writer = writer.on_progress(move |_| step(&device));
     writer.write_to(io::sink(), Format::Safetensors).wait().unwrap();
 }
+
+#[test]
+fn a_step_gives_up_on_a_save_whose_sink_waits_for_that_step() {
+    let (device, _weights, writer) = training();
+    let (mut reader, sink) = io::pipe().unwrap();
+    let (sender, receiver) = mpsc::channel();
+    writer.write_to(sink, Format::Safetensors).on_done(move |saved| sender.send(saved).unwrap());
+    let upload = |_| device.upload(vec![1u8; MIB as usize], [MIB]).wait();
+    assert_fails((0..16).map(upload).collect::<Result<Vec<_>>>(), ErrorKind::FullNow, &["host"]);
+    assert!(io::copy(&mut reader, &mut io::sink()).unwrap() > 16 * MIB);
+    receiver.recv().unwrap().unwrap();
+}

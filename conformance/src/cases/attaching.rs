@@ -14,6 +14,8 @@ cases![
     a_source_is_read_on_first_use_and_let_go_when_written,
     a_loop_reads_only_what_the_host_cannot_cache,
     a_source_that_fails_fails_only_that_use,
+    a_kept_tensor_whose_source_fails_fails_no_other_request,
+    a_tensor_that_is_copied_whole_is_read_once,
     a_tensor_above_both_budgets_is_read_in_pieces,
 ];
 
@@ -52,10 +54,12 @@ async fn a_source_is_read_on_first_use_and_let_go_when_written(subject: &Subject
     let (tensor, mut bytes) = disk.attach(&device, MIB + 3, 1)?;
     device.sync_all().await?;
     ensure_eq!((disk.take_count(), device.stats().live), (0, 0));
+    drop(tensor.lease().await?);
     holds(&tensor, &bytes).await?;
     ensure_eq!((disk.take_count(), device.stats().host_live), (MIB + 3, 0));
+    let downloaded = device.stats().bytes_to_host;
     tensor.evict().await?;
-    ensure_eq!(device.stats().bytes_to_host, MIB + 3);
+    ensure_eq!(device.stats().bytes_to_host, downloaded);
 
     let mut tensor = tensor.try_into_mut().map_err(|_| failure("it has another handle"))?;
     tensor.write_bytes(5, &[7; 9]).await?;
@@ -75,7 +79,8 @@ async fn a_loop_reads_only_what_the_host_cannot_cache(subject: &Subject) -> Verd
         (0..64).map(|seed| disk.attach(&device, MIB, seed)).collect::<Result<Vec<_>>>()?;
     for pass in 1..=7 {
         for (tensor, bytes) in &tensors {
-            ensure_eq!(tensor.checksum().await?, crc32c(bytes));
+            // Without a kernel for it, a checksum alone would be a download, and no use.
+            ensure_eq!(tensor.lease().await?.tensor().checksum().await?, crc32c(bytes));
         }
         // The excess is 24, and a few on the device are the buffer that the others pass through.
         let read = disk.take_count();
@@ -101,6 +106,37 @@ async fn a_source_that_fails_fails_only_that_use(subject: &Subject) -> Verdict {
         }
         ensure!(if is_broken { failures >= 6 } else { failures == 0 }, failures);
     }
+    Ok(())
+}
+
+async fn a_kept_tensor_whose_source_fails_fails_no_other_request(subject: &Subject) -> Verdict {
+    let device = subject.open_with_budget(16 * MIB).await?;
+    let disk = Arc::new(Disk::default());
+    let attach = |seed| disk.attach(&device, MIB / 16, seed);
+    let tensors = (0..250).map(attach).collect::<Result<Vec<_>>>()?;
+    device.prefetch_many(tensors.iter().map(|(tensor, _)| tensor)).await?;
+    for (tensor, _) in tensors.iter().step_by(10) {
+        tensor.keep_resident().await?;
+    }
+    disk.is_broken.store(true, Ordering::Relaxed);
+    let _large = device.alloc(DType::U8, [8 * MIB]).await?;
+    disk.is_broken.store(false, Ordering::Relaxed);
+    for (tensor, bytes) in tensors.iter().step_by(10) {
+        holds(tensor, bytes).await?;
+    }
+    Ok(())
+}
+
+async fn a_tensor_that_is_copied_whole_is_read_once(subject: &Subject) -> Verdict {
+    let device = subject.open().await?;
+    let disk = Arc::new(Disk::default());
+    let (tensor, bytes) = disk.attach(&device, MIB, 1)?;
+    holds(&tensor.rows(..1000).await?, &bytes[..1000]).await?;
+    ensure_eq!(disk.take_count(), 1000);
+    for _ in 0..3 {
+        holds(&tensor.copy().await?.freeze(), &bytes).await?;
+    }
+    ensure_eq!(disk.take_count(), MIB);
     Ok(())
 }
 

@@ -10,12 +10,17 @@ cases![
     a_value_is_kept_from_within_raw_work,
     thousands_of_waiting_uploads_all_finish,
     kept_tensors_move_aside_for_a_large_one,
+    a_download_calls_off_no_eviction,
     #[cfg(not(target_family = "wasm"))]
     closures_in_operations_may_wait,
     #[cfg(not(target_family = "wasm"))]
     a_refused_budget_has_no_effect_on_others,
     #[cfg(not(target_family = "wasm"))]
     a_large_request_is_served_in_its_turn,
+    #[cfg(not(target_family = "wasm"))]
+    downloads_do_not_keep_a_request_waiting,
+    #[cfg(not(target_family = "wasm"))]
+    kept_tensors_move_aside_while_they_are_read,
 ];
 
 async fn a_lower_budget_that_the_host_cannot_take_is_refused(subject: &Subject) -> Verdict {
@@ -91,6 +96,18 @@ async fn kept_tensors_move_aside_for_a_large_one(subject: &Subject) -> Verdict {
     Ok(())
 }
 
+async fn a_download_calls_off_no_eviction(subject: &Subject) -> Verdict {
+    let device = subject.open().await?;
+    for seed in 0..10 {
+        let (tensor, bytes) = noisy(&device, MIB, seed).await?;
+        let evicted = tensor.evict();
+        same_bytes(&tensor.to_bytes().await?, &bytes)?;
+        evicted.await?;
+        ensure!(!tensor.is_on_device());
+    }
+    Ok(())
+}
+
 #[cfg(not(target_family = "wasm"))]
 async fn closures_in_operations_may_wait(subject: &Subject) -> Verdict {
     let device = subject.open().await?;
@@ -159,4 +176,43 @@ async fn a_large_request_is_served_in_its_turn(subject: &Subject) -> Verdict {
     let upload = || Ok(device.upload(&bytes, [MIB]).wait()?.ready().wait()?);
     let allocate = |mib: u64| device.alloc(DType::U8, [mib * MIB]).wait().map(drop);
     beside(4, upload, || Ok((56..=64).chain(56..=64).try_for_each(allocate)?))
+}
+
+/// As above, the downloads go on until it is served.
+#[cfg(not(target_family = "wasm"))]
+async fn downloads_do_not_keep_a_request_waiting(subject: &Subject) -> Verdict {
+    let device = subject.open_with_budget(32 * MIB).await?;
+    let (tensor, bytes) = noisy(&device, 20 * MIB, 1).await?;
+    let downloads = std::sync::atomic::AtomicU32::new(0);
+    let count = |more| downloads.fetch_add(more, std::sync::atomic::Ordering::Relaxed);
+    let download = || {
+        count(1);
+        same_bytes(&tensor.to_bytes().wait()?, &bytes)
+    };
+    beside(6, download, || {
+        while count(0) < 6 {
+            std::thread::yield_now();
+        }
+        Ok(device.alloc(DType::U8, [20 * MIB]).wait().map(drop)?)
+    })
+}
+
+#[cfg(not(target_family = "wasm"))]
+async fn kept_tensors_move_aside_while_they_are_read(subject: &Subject) -> Verdict {
+    for _ in 0..3 {
+        let device = subject.open_with_budget(16 * MIB).await?;
+        let tensors = many_noisy(&device, 250, 64 * KIB).await?;
+        let kept = || tensors.iter().step_by(10);
+        for (tensor, _) in kept() {
+            tensor.keep_resident().await?;
+        }
+        let read = || {
+            kept().try_for_each(|(tensor, bytes)| {
+                ensure_eq!(tensor.checksum().wait()?, crc32c(bytes));
+                same_bytes(&tensor.to_bytes().wait()?, bytes)
+            })
+        };
+        beside(1, read, || Ok(device.alloc(DType::U8, [8 * MIB]).wait().map(drop)?))?;
+    }
+    Ok(())
 }

@@ -154,6 +154,13 @@ impl DevicePool {
         self.backing = self.source.backing(budget);
     }
 
+    /// Whether allocating and freeing may have changed the limits since they were `known`.
+    pub fn has_outgrown(&self, known: &Limits) -> bool {
+        self.reserved() != known.reserved
+            || self.ceiling.is_some()
+            || known.effective != known.capacity
+    }
+
     pub fn limits(&self) -> Limits {
         let whole = self.whole_units(self.budget);
         let rounding = self.backing.rounding();

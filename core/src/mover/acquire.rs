@@ -7,7 +7,7 @@ use super::handover::Handover;
 use super::holds::Holds;
 use super::lock::{Mover, Waiting};
 use super::placement::Placement;
-use super::room::Room;
+use super::room::{Room, bring_back};
 use super::storage::Storage;
 use crate::error::Result;
 use crate::order::StreamId;
@@ -89,7 +89,7 @@ async fn serve(
     placed: Option<Holds>,
     caller: Weak<()>,
 ) -> Result<Option<Holds>> {
-    let holds = match placed {
+    let mut holds = match placed {
         Some(holds) => holds,
         None => {
             let mut room = Room::take_turn(&mover).await;
@@ -102,8 +102,7 @@ async fn serve(
             }
         }
     };
-    let mut holds = fill(holds).await?;
     let displaced = holds.items.extract_if(.., |hold| !request.contains(hold.key)).collect();
-    drop(Holds::new(&mover, displaced));
-    Ok(Some(holds))
+    bring_back(Ok(Some(Holds::new(&mover, displaced)))).await;
+    fill(holds).await.map(Some)
 }

@@ -85,7 +85,10 @@ pub(crate) async fn host_copies(
         let mut table = mover.lock();
         for storage in batch {
             let host = raw_copy(&table[storage.key]);
-            hosts.push(host.inspect(|_| table.update(storage.key, |buffer, _| buffer.keep_raw())));
+            if host.is_some() && !table[storage.key].stays_raw() {
+                table.update(storage.key, |buffer, _| buffer.keep_raw());
+            }
+            hosts.push(host);
         }
     }
     hosts

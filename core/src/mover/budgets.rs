@@ -38,7 +38,8 @@ pub(crate) async fn set_budget(mover: &Arc<Mover>, budget: u64) -> Result<()> {
     let left = |charged| budget.checked_sub(charged);
     let outcome = async {
         let fits = leases_fit(mover, left).await
-            && (is_rebuilt && emptied(&mut room).await?
+            // Where the host cannot take everything, the old pool serves as far as it can.
+            && (is_rebuilt && emptied(&mut room).await.unwrap_or(false)
                 || shrink(mover, &mut room, "lower budget", left, |pool| pool.set_budget(budget))
                     .await?);
         let cause = "the budget cannot be that low now, until leases end";

@@ -55,17 +55,10 @@ impl Drop for Claim<'_> {
 
 /// Blank storage on the device, if that has room now.
 pub(crate) fn storage_with_free_block(mover: &Arc<Mover>, layout: &Layout) -> Option<Storage> {
-    let streams = &mover.link.streams;
-    streams.check_alive().ok()?;
+    mover.link.streams.check_alive().ok()?;
     let size = layout.size();
-    let table = Some(mover.lock()).filter(|table| table.can_spare(size))?;
-    let wanted = Wanted { size: table.limits().rounded(size), is_alone: false };
-    let mut claim = Claim::new(mover, table, wanted.size);
-    let allocation = mover.with_pool(|pool| pool.allocate(wanted, streams.compute, streams));
-    let Allocation::Made(block, uses) = allocation else { return None };
-    let mut table = claim.end();
-    let key = table.insert(layout);
-    table.update(key, |buffer, _| buffer.house(block, uses, None, false));
+    let (mut table, block, uses) = mover.spare_block(size)?;
+    let key = table.insert_with(layout, |buffer| buffer.house(block, uses, None, false));
     Some(Storage { mover: mover.clone(), size, key })
 }
 

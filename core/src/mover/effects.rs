@@ -30,7 +30,7 @@ pub(crate) fn open(
 
 fn carry_out(mover: &Arc<Mover>, effects: Effects) -> Saves {
     let streams = &mover.link.streams;
-    let mut departures = Vec::new();
+    let mut departures = None;
     for effect in effects {
         match effect {
             Effect::Free(block, uses) => mover.pool().free(block, uses, streams),
@@ -38,7 +38,7 @@ fn carry_out(mover: &Arc<Mover>, effects: Effects) -> Saves {
             // A source's destructor is the user's.
             Effect::Discard(backup) => _ = run_user_code("the source", || Ok(backup).map(drop)),
             Effect::Prefetch(hold) => start_prefetch(mover, *hold),
-            Effect::Save(departure) => departures.push(*departure),
+            Effect::Save(holds) => departures = Some(holds),
             Effect::Wake(_) => unreachable!("the waiters are collected under the lock"),
             Effect::Trace { tensor, bytes, reason, is_copied } => {
                 let record = Record::Eviction { tensor, bytes, reason, is_copied };
@@ -46,7 +46,8 @@ fn carry_out(mover: &Arc<Mover>, effects: Effects) -> Saves {
             }
         }
     }
-    if departures.is_empty() { Saves::new() } else { start_saves(mover, departures) }
+    // Last, so that they find the host memory that the other effects free.
+    departures.map_or_else(Saves::new, |holds| start_saves(mover, holds))
 }
 
 /// If this fails, the buffer's next use tries again.

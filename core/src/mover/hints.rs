@@ -10,10 +10,7 @@ use super::stats::trim;
 use super::storage::Storage;
 use crate::error::Result;
 use crate::order::Work;
-use crate::residency::{Access, Buffer, Key, Occasion, Request};
-
-/// So many buffers are sent off under one lock.
-const CHUNK: usize = 2048;
+use crate::residency::{Access, BATCH, Buffer, Key, Occasion, Request};
 
 /// Brings the buffers onto the device together, and waits until they are there.
 pub(crate) async fn prefetch(mover: &Arc<Mover>, keys: Vec<Key>) -> Result<()> {
@@ -51,7 +48,7 @@ pub(crate) async fn evict(
         let waiting = {
             let mut table = mover.lock();
             let mut held = Vec::new();
-            for key in keys.drain(keys.len().saturating_sub(CHUNK)..).rev() {
+            for key in keys.drain(keys.len().saturating_sub(BATCH)..).rev() {
                 match table.get(key).filter(|it| it.is_sent_away() && it.is_movable()) {
                     Some(buffer) if buffer.holds() > 0 => held.push(key),
                     Some(_) => table.evict(key, reason, true),
@@ -74,7 +71,7 @@ pub(crate) async fn sleep(mover: &Arc<Mover>) -> Result<()> {
     promises_settled(mover).await;
     let residents: Vec<_> = mover.lock().residents().map(Buffer::key).collect();
     let mut keys = Vec::new();
-    for chunk in residents.chunks(CHUNK) {
+    for chunk in residents.chunks(BATCH) {
         let mut table = mover.lock();
         table.halt();
         let falls_asleep = |key: &&Key| {

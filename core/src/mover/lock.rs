@@ -12,8 +12,8 @@ use web_time::Instant;
 use crate::backend::signal::outcome_of;
 use crate::backend::{Capabilities, Signal, is_in_user_code};
 use crate::error::Result;
-use crate::memory::{DevicePool, Limits, SpillFile};
-use crate::order::{Fence, HotLock, Task, Tasks, note_table_lock, yield_now};
+use crate::memory::{Allocation, Block, DevicePool, Limits, SpillFile, Wanted};
+use crate::order::{Fence, Fences, HotLock, Task, Tasks, note_table_lock, yield_now};
 use crate::portable::MaybeSend;
 use crate::residency::{Backup, Effect, Effects, Key, Pack, Settings, Table, Topic, Wait};
 use crate::trace::{Levels, Record};
@@ -76,6 +76,9 @@ pub(super) struct State {
 
 impl State {
     fn collect_woken(&mut self) {
+        if self.signals.is_empty() {
+            return;
+        }
         for effect in self.table.effects().iter() {
             if let Effect::Wake(topic) = effect {
                 self.woken.extend(self.signals.remove(topic));
@@ -156,6 +159,39 @@ impl Mover {
         made
     }
 
+    /// A block that the table can spare, with the table locked to house it. The pool stays locked until
+    /// the table has agreed, so nobody misses a block that has to go back.
+    #[inline]
+    pub(super) fn spare_block(self: &Arc<Self>, size: u64) -> Option<(Locked<'_>, Block, Fences)> {
+        let streams = &self.link.streams;
+        let mut guard = self.pool.lock();
+        let (pool, known) = &mut *guard;
+        if !(1..=known.largest_block).contains(&size) {
+            return None;
+        }
+        let allocation = pool.allocate(Wanted { size, is_alone: false }, streams.compute, streams);
+        let mut table = self.lock();
+        if pool.has_outgrown(known) {
+            *known = pool.limits();
+            table.set_limits(*known);
+        }
+        match allocation {
+            Allocation::Made(block, uses) if table.can_spare(size) => {
+                return Some((table, block, uses));
+            }
+            Allocation::Made(block, uses) => {
+                // Waking and tracing take the pool, so they are left to the next unlocking.
+                drop(table.state.take());
+                note_table_lock(false);
+                pool.free(block, uses, streams);
+                drop(guard);
+                drop(self.lock());
+            }
+            _ => drop(guard),
+        }
+        None
+    }
+
     /// The pool, for work that changes no limit or that the next change may report.
     pub(super) fn pool(&self) -> impl DerefMut<Target = DevicePool> + '_ {
         MutexGuard::map(self.pool.lock(), |(pool, _)| pool)
@@ -202,6 +238,26 @@ impl Mover {
 
     pub(super) fn spilled(&self) -> u64 {
         self.spill.as_ref().map_or(0, |file| file.live.load(Ordering::Relaxed))
+    }
+
+    fn unlock_with_effects(self: &Arc<Self>, mut state: MutexGuard<'_, State>) -> Saves {
+        state.collect_woken();
+        let is_traced = state.table.is_traced;
+        let effects = std::mem::take(state.table.effects());
+        let woken = std::mem::take(&mut state.woken);
+        let freeing = self.link.streams.begin_freeing();
+        drop(state);
+        note_table_lock(false);
+        self.allow_switch();
+        let saves = (self.carry_out)(self, effects);
+        drop(freeing);
+        for signal in woken {
+            signal.finish(Ok(()));
+        }
+        if is_traced {
+            self.trace_levels();
+        }
+        saves
     }
 
     fn trace_levels(&self) {
@@ -257,32 +313,18 @@ impl Locked<'_> {
 
     /// Unlocks, and returns the saves that were begun under the lock.
     pub fn unlock(mut self) -> Saves {
-        self.finish()
+        self.finish().unwrap_or_default()
     }
 
-    fn finish(&mut self) -> Saves {
-        let Some(mut state) = self.state.take() else { return Saves::new() };
-        let is_traced = state.table.is_traced;
-        let mut saves = Saves::new();
-        if state.table.effects().is_empty() && state.woken.is_empty() {
+    #[inline]
+    fn finish(&mut self) -> Option<Saves> {
+        let mut state = self.state.take()?;
+        if state.table.effects().is_empty() && state.woken.is_empty() && !state.table.is_traced {
             drop(state);
             note_table_lock(false);
-        } else {
-            state.collect_woken();
-            let effects = std::mem::take(state.table.effects());
-            let woken = std::mem::take(&mut state.woken);
-            let freeing = self.mover.link.streams.begin_freeing();
-            drop(state);
-            note_table_lock(false);
-            self.mover.allow_switch();
-            saves = (self.mover.carry_out)(self.mover, effects);
-            drop(freeing);
-            woken.into_iter().for_each(|signal| signal.finish(Ok(())));
+            return None;
         }
-        if is_traced {
-            self.mover.trace_levels();
-        }
-        saves
+        Some(self.mover.unlock_with_effects(state))
     }
 }
 

@@ -2,14 +2,11 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::lock::Mover;
 use super::storage::Storage;
 use crate::error::{Error, ErrorKind};
-use crate::order::{Commitment, Completion};
-use crate::portable::MaybeSend;
 use crate::residency::{Key, Table, Topic, Wait};
 
 /// Tensors that users have already, and that a computation has yet to queue the writes for. Everyone
@@ -48,38 +45,6 @@ impl Drop for Promise {
         }
         table.count_promise(false);
     }
-}
-
-/// An operation, such as a save, that lets go of tensors as it runs. While it is sure to go on, a
-/// request that finds the host full waits.
-struct Releaser(Mutex<(Vec<Arc<Mover>>, bool)>);
-
-impl Commitment for Releaser {
-    fn set_running(&self, is_running: bool) -> bool {
-        let (movers, was_running) = &mut *self.0.lock();
-        if *was_running != is_running {
-            movers.iter().for_each(|mover| mover.lock().count_releaser(is_running));
-        }
-        std::mem::replace(was_running, is_running)
-    }
-}
-
-/// Makes `operation` a releaser on these devices until it ends.
-pub(crate) fn releasing<'a, T: MaybeSend + 'a>(
-    movers: Vec<Arc<Mover>>,
-    operation: Completion<'a, T>,
-) -> Completion<'a, T> {
-    let releaser = Arc::new(Releaser(Mutex::new((movers, false))));
-    let running = scopeguard::guard(releaser.clone(), |releaser| {
-        releaser.set_running(false);
-        let movers = std::mem::take(&mut releaser.0.lock().0);
-        drop(movers);
-    });
-    Completion::new(async move {
-        let _running = running;
-        operation.await
-    })
-    .with(Some(releaser))
 }
 
 /// Waits until no computation has steps left to queue.

@@ -120,12 +120,17 @@ impl<'a> Room<'a> {
         let upload = self.mover.link.streams.upload;
         let obtained = self.obtain(&mut Request::new([]), upload, || true).await;
         drop(self);
-        let filled = match obtained {
-            Ok(Some(holds)) => fill(holds).await.map(drop),
-            other => other.map(drop),
-        };
-        if let Err(error) = filled {
-            log::warn!("tensors that are kept resident come back with their next use: {error}");
-        }
+        bring_back(obtained).await;
+    }
+}
+
+/// Fills the blocks of displaced buffers. Their failure is no fault of the request that moved them.
+pub(super) async fn bring_back(obtained: Result<Option<Holds>>) {
+    let filled = match obtained {
+        Ok(Some(holds)) => fill(holds).await.map(drop),
+        other => other.map(drop),
+    };
+    if let Err(error) = filled {
+        log::warn!("tensors that are kept resident come back with their next use: {error}");
     }
 }

@@ -11,23 +11,20 @@ use crate::backend::{Piece, Span};
 use crate::error::{Direction, Result};
 use crate::memory::HostBlock;
 use crate::order::{Operation, Task};
-use crate::pack::Scheme;
-use crate::residency::{Backup, Departure, Hold, Purpose};
+use crate::residency::{Backup, Hold, Purpose};
 use crate::trace::Label;
 use crate::transfer::{DownloadProgress, Joined, Link, Target, Unpacked};
 
 /// Runs the departures as tasks, and the small ones among them together.
-pub(super) fn start_saves(mover: &Arc<Mover>, mut departures: Vec<Departure>) -> Saves {
-    let mut saves = Saves::new();
-    let is_small = |it: &mut Departure| it.scheme.is_none() && mover.link.is_small(it.hold.size);
-    let mut small: Vec<_> = departures.extract_if(.., is_small).collect();
-    while small.len() > 1 {
-        let count = Joined::count(small.iter().rev().map(|departure| departure.hold.size));
-        let batch = small.drain(small.len() - count..).map(|departure| departure.hold).collect();
-        saves.push(mover.tasks.spawn(save_together(Holds::new(mover, batch))));
+pub(super) fn start_saves(mover: &Arc<Mover>, mut holds: Vec<Hold>) -> Saves {
+    let is_large = |hold: &mut Hold| hold.scheme.is_some() || !mover.link.is_small(hold.size);
+    let mut saves: Saves = holds.extract_if(.., is_large).map(|it| start_save(mover, it)).collect();
+    while holds.len() > 1 {
+        let rest = holds.split_off(Joined::count(holds.iter().map(|hold| hold.size)));
+        let batch = Holds::new(mover, std::mem::replace(&mut holds, rest));
+        saves.push(mover.tasks.spawn(save_together(batch)));
     }
-    let start = |departure: Departure| start_save(mover, departure.hold, departure.scheme);
-    saves.extend(departures.into_iter().chain(small).map(start));
+    saves.extend(holds.pop().map(|hold| start_save(mover, hold)));
     saves
 }
 
@@ -41,16 +38,12 @@ pub(super) async fn finish_saves(saves: Saves) -> Result<()> {
 }
 
 /// The block is given up only once the backup is known to be whole.
-fn start_save(
-    mover: &Arc<Mover>,
-    hold: Hold,
-    scheme: Option<Scheme>,
-) -> Task<Result<Option<Backup>>> {
+fn start_save(mover: &Arc<Mover>, hold: Hold) -> Task<Result<Option<Backup>>> {
     let purpose = hold.purpose();
     let mut holds = Holds::new(mover, vec![hold]);
     mover.tasks.spawn(async move {
         let hold = &mut holds.items[0];
-        let saved = match save(&holds.mover, hold, scheme).await {
+        let saved = match save(&holds.mover, hold).await {
             Err(_) if purpose == Purpose::Repacking => None,
             // A buffer whose last write failed has nothing to save, which is no fault of an evictor's.
             Err(_) if purpose.leaves() && has_failed(hold) => None,
@@ -58,7 +51,7 @@ fn start_save(
         };
         let is_asked_for = matches!(purpose, Purpose::Backup | Purpose::HostCopy);
         let returned = saved.clone().filter(|_| is_asked_for);
-        hold.record_save(saved, scheme.is_some());
+        hold.record_save(saved, hold.scheme.is_some());
         Ok(returned)
     })
 }
@@ -67,11 +60,7 @@ fn has_failed(hold: &Hold) -> bool {
     hold.written.as_ref().is_some_and(|written| written.check().is_err())
 }
 
-async fn save(
-    mover: &Arc<Mover>,
-    hold: &mut Hold,
-    scheme: Option<Scheme>,
-) -> Result<Option<Backup>> {
+async fn save(mover: &Arc<Mover>, hold: &mut Hold) -> Result<Option<Backup>> {
     let link = &mover.link;
     if let Some(written) = &hold.written {
         link.streams.finish(written).await?;
@@ -80,7 +69,7 @@ async fn save(
     let may_spill = !matches!(purpose, Purpose::HostCopy | Purpose::Repacking);
     let file = mover.spill.as_ref().filter(|_| may_spill);
     let claimant = file.map_or(Claimant::Departure, |_| Claimant::Spillable(hold.key));
-    if let Some(scheme) = scheme {
+    if let Some(scheme) = hold.scheme {
         let raw = hold.block().part(0, hold.size);
         if let Some(packed) = try_pack(mover, Unpacked::OnDevice(&raw), scheme, claimant).await {
             return Ok(Some(packed));
@@ -156,7 +145,7 @@ async fn save_together(mut holds: Holds) -> Result<Option<Backup>> {
         let Some(host) = host.filter(is_writable) else { break };
         hosts.push(host);
     }
-    let others = holds.items.drain(hosts.len()..).map(|hold| start_save(&mover, hold, None));
+    let others = holds.items.drain(hosts.len()..).map(|hold| start_save(&mover, hold));
     let others = others.collect();
     let gathered = if hosts.is_empty() { Ok(()) } else { gather(holds, Arc::new(hosts)).await };
     gathered.and(finish_saves(others).await).map(|()| None)

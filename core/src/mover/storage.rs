@@ -7,7 +7,7 @@ use super::lock::Mover;
 use crate::backend::Span;
 use crate::error::Result;
 use crate::memory::HostBlock;
-use crate::residency::{Access, Backup, Buffer, Effects, Key};
+use crate::residency::{Access, Backup, Buffer, Effects, Key, Topic, Wait};
 use crate::shape::Layout;
 
 /// Callers have checked every range against `size`, and one that writes has the only handle.
@@ -27,6 +27,14 @@ impl Storage {
     /// Storage that takes no memory until it is used.
     pub fn blank(mover: &Arc<Mover>, layout: &Layout) -> Self {
         Self { mover: mover.clone(), size: layout.size(), key: mover.lock().insert(layout) }
+    }
+
+    /// The same for many, under one lock.
+    pub fn blanks<'a>(mover: &Arc<Mover>, layouts: impl Iterator<Item = &'a Layout>) -> Vec<Self> {
+        let mut table = mover.lock();
+        let blank =
+            |it: &Layout| Self { mover: mover.clone(), size: it.size(), key: table.insert(it) };
+        layouts.map(blank).collect()
     }
 
     /// Storage whose value is in `source`, and is expected to be used in the order of attaching.
@@ -128,17 +136,26 @@ impl Storage {
         self.ask(Buffer::check)
     }
 
-    /// This needs no room and no turn, so whatever reads a tensor can always go on.
-    pub fn readable(&self) -> Result<Readable> {
-        let alive = self.mover.link.streams.check_alive();
-        let mut table = self.mover.lock();
-        let buffer = &table[self.key];
-        let is_sound = alive.is_ok() && buffer.span().is_some() && buffer.check_block().is_ok();
-        if let Some(backup) = buffer.backup().filter(|backup| backup.is_plain() || !is_sound) {
-            return Ok(Readable::Backup(backup));
-        }
-        alive.and(buffer.check())?;
-        Ok(Readable::Device(Holds::new(&self.mover, vec![table.hold(self.key, Access::Read)])))
+    /// This needs no room and no turn, so a tensor can be read however full the tiers are.
+    pub async fn readable(&self) -> Result<Readable> {
+        let readable = self.mover.persist(|table| {
+            let alive = self.mover.link.streams.check_alive();
+            let buffer = &table[self.key];
+            let can_download = alive.is_ok()
+                && buffer.span().is_some()
+                && buffer.check_block().is_ok()
+                && !table.holds_back_downloads();
+            if let Some(backup) = buffer.backup().filter(|it| it.is_plain() || !can_download) {
+                return Ok(Ok(Readable::Backup(backup)));
+            } else if let Err(error) = alive.and(buffer.check()) {
+                return Ok(Err(error));
+            } else if table.holds_back_downloads() {
+                return Err(Wait::Change(Topic::Anything));
+            }
+            let hold = table.update(self.key, |buffer, _| buffer.hold_for_download());
+            Ok(Ok(Readable::Device(Holds::new(&self.mover, vec![hold]))))
+        });
+        readable.await
     }
 
     /// Holds storage that is leased or fixed, and so has nothing to wait for.
@@ -208,6 +225,6 @@ impl Storage {
 impl Drop for Storage {
     fn drop(&mut self) {
         let key = self.key;
-        self.mover.outside_user_code(move |mover| mover.lock().update(key, |it, _| it.abandon()));
+        self.mover.outside_user_code(move |mover| mover.lock().abandon(key));
     }
 }

@@ -17,7 +17,8 @@ use crate::units::MIB;
 /// What goes through the host at a time, between two devices.
 const PIECE: u64 = 32 * MIB;
 
-/// Copies `range` of `source` to `offset` in `target`. It returns when the copy is queued.
+/// Copies `range` of `source` to `offset` in `target`. It returns when the copy is queued. A source
+/// that is off the device comes back only if all of it is needed.
 pub(crate) async fn copy(
     source: &Storage,
     range: Range<u64>,
@@ -29,10 +30,10 @@ pub(crate) async fn copy(
     }
     source.promise_settled().await;
     if !Arc::ptr_eq(&source.mover, &target.mover) {
-        if !matches!(source.readable(), Ok(Readable::Backup(_))) {
+        if !matches!(source.readable().await, Ok(Readable::Backup(_))) {
             return copy_through_host(source, range, target, offset).await;
         }
-    } else if source.is_on_device() {
+    } else if source.is_on_device() || range.end - range.start == source.size {
         match copy_on_device(source, range.clone(), target, offset).await {
             // One after the other they may still fit, unless the source has to stay.
             Err(error) if matches!(error.kind(), ErrorKind::NeverFits | ErrorKind::FullNow) => {

@@ -14,7 +14,7 @@ pub(crate) async fn read(storage: &Storage, offset: u64, target: Target<'_>) -> 
     storage.promise_settled().await;
     let mut progress = DownloadProgress::default();
     while progress.done() < target.len() {
-        let (backup, done) = match storage.readable()? {
+        let (backup, done) = match storage.readable().await? {
             Readable::Backup(backup) => (backup, progress.done()),
             Readable::Device(mut holds) => {
                 let hold = &mut holds.items[0];

@@ -22,6 +22,8 @@ const HALF_LIFE: f64 = 32.0;
 const FRESH_SHARE: u64 = 4;
 /// Where no plan has set a buffer aside, prefetches take at most this fraction.
 const WINDOW_SHARE: u64 = 16;
+/// The latest tensor to be swapped in is passed over as a victim, if it is at most this fraction.
+const IN_FLIGHT_SHARE: u64 = 32;
 /// A tensor that is used again after more than this many other uses could have left meanwhile.
 const LONG_GAP: u64 = 16;
 /// The class of prefetched tensors that are still awaited, which leave last under any order.
@@ -55,6 +57,7 @@ pub(crate) struct Policy {
     /// Each with its `fresh_since`, and the bytes that had arrived by then.
     fresh: VecDeque<(Id, u64, u64)>,
     arrived: u64,
+    latest_swap_in: Option<Id>,
     plan: Plan,
     unwritten: Vec<Id>,
     guesses: Guesses,
@@ -73,6 +76,7 @@ impl Policy {
         }
     }
 
+    #[inline]
     pub fn add(&mut self, id: Id, size: u64) {
         if self.records.len() <= id {
             self.records.resize(id + 1, Record::default());
@@ -83,6 +87,7 @@ impl Policy {
     }
 
     /// For a tensor that is off the device.
+    #[inline]
     pub fn remove(&mut self, id: Id) {
         self.history.remove(id);
         if self.is_active {
@@ -90,6 +95,7 @@ impl Policy {
         }
     }
 
+    #[inline]
     pub fn set_standing(&mut self, id: Id, standing: Standing) {
         let record = &mut self.records[id];
         let earlier = std::mem::replace(&mut record.standing, standing);
@@ -103,6 +109,7 @@ impl Policy {
             self.arrived += size;
             if earlier == Standing::Fetchable {
                 self.is_active = true;
+                self.latest_swap_in = Some(id);
                 self.guesses.note_need(size);
             } else {
                 self.history.observe_placement(id, size);
@@ -194,6 +201,14 @@ impl Policy {
         }
         self.review_plan();
         let (mut id, mut reason) = self.shadows.leader().victim(&self.evictable, self.view())?;
+        let is_small = self.records[id].size <= self.room() / IN_FLIGHT_SHARE;
+        if Some(id) == self.latest_swap_in && is_small && !self.follows_plan() {
+            // Its block is free only after its transfer and its kernel, so the link would idle.
+            self.evictable.set(id, None);
+            let next = self.shadows.leader().victim(&self.evictable, self.view());
+            self.rank_evictable(id);
+            (id, reason) = next.unwrap_or((id, reason));
+        }
         let is_planned = requested.is_some_and(|id| self.records[id].role != Role::Unplanned);
         if self.keeps(id) && is_planned {
             // The plan's buffer is for the plan's own tensors, even for one that comes out of turn.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::hold::{Memory, Outcome};
+use super::hold::{Memory, Report};
 use super::{Access, Backup, Effect, Effects, Fixed, Hold, Key, Pack, Purpose, Topic, Wait};
 use crate::backend::Span;
 use crate::error::{Error, Result};
@@ -258,8 +258,12 @@ impl Buffer {
     }
 
     /// How to pack it, if that is worth a try.
-    pub(super) fn scheme(&self, pack: Pack) -> Option<Scheme> {
+    fn scheme(&self, pack: Pack) -> Option<Scheme> {
         (pack.suits(self.size) && !self.is_fixed()).then(|| Scheme::of(self.layout.dtype))
+    }
+
+    pub fn stays_raw(&self) -> bool {
+        self.stays_raw
     }
 
     /// Whether a raw host copy has gone to the device often enough to be replaced by a packed one.
@@ -270,6 +274,7 @@ impl Buffer {
             && self.scheme(pack).is_some()
     }
 
+    #[inline]
     pub(super) fn standing(&self, pack: Pack) -> Standing {
         match self.on_device {
             OnDevice::Absent if self.has_backup() && !self.is_sent_away => Standing::Fetchable,
@@ -306,6 +311,7 @@ impl Buffer {
 
 /// The transitions. They are made through [`Table::update`](super::Table::update).
 impl Buffer {
+    #[inline]
     pub(super) fn new(key: Key, layout: Layout) -> Self {
         Self {
             key,
@@ -335,6 +341,7 @@ impl Buffer {
     }
 
     /// `Absent` to `Ready`, for a new buffer, with a block that holds its value if `is_written`.
+    #[inline]
     pub fn house(&mut self, block: Block, uses: Fences, written: Option<Work>, is_written: bool) {
         self.on_device = OnDevice::Ready(Resident { home: Home::Pool(block), uses, written });
         self.contents = if is_written { Contents::Valid } else { Contents::Zeros };
@@ -351,9 +358,7 @@ impl Buffer {
     /// `Arriving` from now on, in `rounded` bytes. So is one whose block has yet to be zeroed.
     pub fn hold(&mut self, access: Access, rounded: u64) -> Hold {
         self.is_sent_away = false;
-        if self.keep == Keep::Suspended {
-            self.keep = Keep::Yes;
-        }
+        self.resume_keeping();
         let needs_value = access != Access::Overwrite;
         let is_zeros = matches!(self.contents, Contents::Zeros);
         let mut hold = self.new_hold(access);
@@ -382,9 +387,18 @@ impl Buffer {
         hold
     }
 
+    /// Holds a block that has the value, for a download. That is no use, so it calls off no eviction.
+    pub fn hold_for_download(&mut self) -> Hold {
+        self.new_hold(Access::Read)
+    }
+
     /// `Ready` to `Leaving`.
-    pub(super) fn depart(&mut self, purpose: Purpose) -> Hold {
-        let hold = Hold { departure: Some(purpose), ..self.new_hold(Access::Read) };
+    #[inline]
+    pub(super) fn depart(&mut self, purpose: Purpose, pack: Pack) -> Hold {
+        let mut hold = self.new_hold(Access::Read);
+        hold.departure = Some(purpose);
+        hold.scheme = self.scheme(pack).filter(|_| purpose != Purpose::HostCopy);
+        self.stays_raw |= purpose == Purpose::HostCopy;
         self.on_device = match std::mem::replace(&mut self.on_device, OnDevice::Absent) {
             OnDevice::Ready(resident) => OnDevice::Leaving(resident),
             _ => unreachable!("only a buffer that is ready departs"),
@@ -393,6 +407,7 @@ impl Buffer {
         hold
     }
 
+    #[inline]
     fn new_hold(&mut self, access: Access) -> Hold {
         self.holds += 1;
         Hold {
@@ -400,10 +415,11 @@ impl Buffer {
             access,
             size: self.size,
             fill: None,
+            scheme: None,
             uses: self.uses().cloned().unwrap_or_default(),
             written: self.last_write().cloned(),
             memory: self.span().cloned().map_or(Memory::Wanted(0), Memory::Shared),
-            outcome: Outcome::Unchanged,
+            report: Report::Unchanged,
             departure: None,
             lives_alone: self.lives_alone,
             touch: None,
@@ -413,10 +429,10 @@ impl Buffer {
     /// Ends a hold. `Arriving` becomes `Ready`, or `Absent` again if the block has not got a value.
     /// `Leaving` becomes `Ready`.
     pub(super) fn release(&mut self, hold: Hold, effects: &mut Effects) {
-        let Hold { memory, uses, written, outcome, fill, departure, .. } = hold;
+        let Hold { memory, uses, written, report, fill, departure, .. } = hold;
         self.holds -= 1;
         effects.extend(fill.map(Effect::Discard));
-        let is_stale = matches!(outcome, Outcome::Unchanged) && self.is_valid();
+        let is_stale = matches!(report, Report::Unchanged) && self.is_valid();
         self.on_device = match (memory, std::mem::replace(&mut self.on_device, OnDevice::Absent)) {
             (Memory::Wanted(_), _) => return,
             (Memory::Owned(block), _) if is_stale => {
@@ -431,24 +447,24 @@ impl Buffer {
         };
         if let OnDevice::Ready(resident) | OnDevice::Leaving(resident) = &mut self.on_device {
             resident.uses.merge(&uses);
-            if matches!(outcome, Outcome::Filled(_) | Outcome::Written) {
+            if matches!(report, Report::Filled(_) | Report::Written) {
                 resident.written = written;
             }
         }
-        match outcome {
-            Outcome::Unchanged => self.is_going &= departure.is_none() || !self.needs_saving(),
-            Outcome::Filled(host_copy) => {
+        match report {
+            Report::Unchanged => self.is_going &= departure.is_none() || !self.needs_saving(),
+            Report::Filled(host_copy) => {
                 match self.contents {
                     Contents::Zeros => self.contents = Contents::Valid,
                     _ => self.served += self.size,
                 }
                 host_copy.into_iter().for_each(|copy| self.store(copy, effects));
             }
-            Outcome::Written => {
+            Report::Written => {
                 self.outdate(Contents::Valid, effects);
                 self.is_going = false;
             }
-            Outcome::Saved { backup, stays_raw } => {
+            Report::Saved { backup, stays_raw } => {
                 self.stays_raw |= stays_raw && !matches!(backup, Some(Backup::Packed(_)));
                 backup.into_iter().for_each(|backup| self.store(backup, effects));
             }
@@ -466,6 +482,7 @@ impl Buffer {
     }
 
     /// Does what the last transition has made due, and says whether nothing is left of the buffer.
+    #[inline]
     pub(super) fn settle(&mut self, effects: &mut Effects) -> bool {
         if std::mem::take(&mut self.is_watched) {
             effects.push(Effect::Wake(Topic::Buffer(self.key.id)));
@@ -597,6 +614,7 @@ impl Buffer {
     pub fn lease(&mut self) {
         self.leases += 1;
         self.is_going = false;
+        self.resume_keeping();
     }
 
     pub fn end_lease(&mut self) {
@@ -615,6 +633,13 @@ impl Buffer {
         }
     }
 
+    /// One that is going leaves all the same, since a request may count on its room.
+    fn resume_keeping(&mut self) {
+        if self.keep == Keep::Suspended && !self.is_going {
+            self.keep = Keep::Yes;
+        }
+    }
+
     /// Notes a hint as it is given, so that of two whose tasks race, the later one holds.
     pub fn send_away(&mut self, is_away: bool) {
         self.is_sent_away = is_away;
@@ -624,8 +649,8 @@ impl Buffer {
     /// Takes back what sleep has done, but for the eviction.
     pub fn rouse(&mut self) {
         self.send_away(false);
-        if self.keep == Keep::Suspended && self.is_on_device() {
-            self.keep = Keep::Yes;
+        if self.is_on_device() {
+            self.resume_keeping();
         }
     }
 
@@ -667,6 +692,7 @@ impl Buffer {
     }
 
     /// Its last handle is gone.
+    #[inline]
     pub fn abandon(&mut self) {
         self.is_dropped = true;
         self.keep = Keep::No;

@@ -5,7 +5,6 @@ use smallvec::SmallVec;
 use super::{Backup, Fixed, Hold};
 use crate::memory::Block;
 use crate::order::{Fence, Fences};
-use crate::pack::Scheme;
 use crate::policy::Id;
 
 /// Something that can be waited for.
@@ -25,13 +24,6 @@ pub(crate) enum Wait {
     Fence(Fence),
 }
 
-/// A buffer that is held for a backup to be made.
-pub(crate) struct Departure {
-    pub hold: Hold,
-    /// How to pack it, if that is to be tried.
-    pub scheme: Option<Scheme>,
-}
-
 pub(crate) enum Effect {
     /// Give a block back to the pool, with the work that may still use it.
     Free(Block, Fences),
@@ -39,7 +31,8 @@ pub(crate) enum Effect {
     Retire(Fixed, Fences),
     Discard(Backup),
     Prefetch(Box<Hold>),
-    Save(Box<Departure>),
+    /// Make backups of these buffers, which are held as they depart. There is at most one of these.
+    Save(Vec<Hold>),
     Wake(Topic),
     Trace {
         tensor: String,
@@ -49,5 +42,4 @@ pub(crate) enum Effect {
     },
 }
 
-/// In the order in which they are to be carried out.
 pub(crate) type Effects = SmallVec<[Effect; 1]>;

@@ -7,6 +7,9 @@
 use super::{Key, Table};
 use crate::error::{Error, Result};
 
+/// So many buffers are sent off under one lock.
+pub(crate) const BATCH: usize = 2048;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Progress {
     /// Some room is free now.
@@ -33,8 +36,8 @@ impl Evictor {
         self.failure = Some(error);
     }
 
-    /// Evicts `bytes`, less what is leaving anyway, and none of `own`. The policy names the reason
-    /// unless there is one.
+    /// Evicts a batch of up to `bytes`, less what is leaving anyway, and none of `own`. The policy
+    /// names the reason unless there is one.
     pub fn evict(
         &mut self,
         table: &mut Table,
@@ -43,7 +46,7 @@ impl Evictor {
         reason: Option<&'static str>,
     ) -> Result<Progress> {
         let before = *table.totals();
-        let can_wait = before.arrivals + before.going > 0;
+        let can_wait = before.arrivals + before.departures + before.going > 0;
         let absent = own.iter().filter(|&&key| !table[key].is_on_device());
         let requested = absent.max_by_key(|&&key| table[key].size()).map(|key| key.id);
         let shielded: Vec<_> = own.iter().copied().filter(|&key| table[key].is_movable()).collect();
@@ -51,7 +54,10 @@ impl Evictor {
         if self.failure.is_none() {
             self.had_releasers = table.releasers > 0;
         }
-        while before.used - table.totals().used + table.totals().going < bytes {
+        for _ in 0..BATCH {
+            if before.used - table.totals().used + table.totals().going >= bytes {
+                break;
+            }
             let victim = match self.failure {
                 None => table.policy.victim(bytes, requested, can_wait),
                 Some(_) => (table.clean().find(|buffer| buffer.holds() == 0))
@@ -94,7 +100,8 @@ impl Evictor {
             return Ok(Progress::Freed);
         }
         if totals.busy > 0 || table.retiring > 0 {
-            table.is_draining |= totals.going == 0 && totals.arrivals == 0;
+            table.is_draining |=
+                totals.arrivals == 0 && (totals.going == 0 || totals.departures == 0);
             // The host may have room again by then.
             self.failure = None;
             return Ok(Progress::Pending);
@@ -102,7 +109,7 @@ impl Evictor {
         match self.failure.take() {
             None => Ok(Progress::Stuck),
             Some(_) if table.releasers > 0 => {
-                table.is_draining = false;
+                table.stop_draining();
                 Ok(Progress::Pending)
             }
             Some(_) if self.had_releasers => Ok(Progress::Freed),

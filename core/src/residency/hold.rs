@@ -4,6 +4,7 @@ use super::Backup;
 use crate::backend::{COPY_ALIGNMENT, Span};
 use crate::memory::{Block, Wanted};
 use crate::order::{Fences, Work};
+use crate::pack::Scheme;
 use crate::policy::{Id, Touch};
 
 /// Names a buffer, also for those who do not keep it alive.
@@ -60,7 +61,7 @@ pub(super) enum Memory {
 }
 
 /// What became of a buffer while it was held.
-pub(super) enum Outcome {
+pub(super) enum Report {
     Unchanged,
     /// The block now holds the value that the buffer had. It may have got a host copy on the way.
     Filled(Option<Backup>),
@@ -83,8 +84,10 @@ pub(crate) struct Hold {
     pub uses: Fences,
     /// The last write, if the device did it and the value is needed.
     pub written: Option<Work>,
+    /// How to pack a departing buffer, if that is to be tried.
+    pub scheme: Option<Scheme>,
     pub(super) memory: Memory,
-    pub(super) outcome: Outcome,
+    pub(super) report: Report,
     pub(super) departure: Option<Purpose>,
     pub(super) lives_alone: bool,
     /// What the policy is to hear of it. It hears nothing of buffers that it cannot move.
@@ -125,15 +128,15 @@ impl Hold {
 
     pub fn record_write(&mut self, work: Option<Work>) {
         self.written = work;
-        self.outcome = Outcome::Written;
+        self.report = Report::Written;
     }
 
     pub fn record_fill(&mut self, work: Option<Work>, host_copy: Option<Backup>) {
         self.written = work;
-        self.outcome = Outcome::Filled(host_copy);
+        self.report = Report::Filled(host_copy);
     }
 
     pub fn record_save(&mut self, backup: Option<Backup>, stays_raw: bool) {
-        self.outcome = Outcome::Saved { backup, stays_raw };
+        self.report = Report::Saved { backup, stays_raw };
     }
 }

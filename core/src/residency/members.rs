@@ -14,6 +14,7 @@ impl<const N: usize> Members<N> {
         Self { sets: [const { Vec::new() }; N], places: Vec::new() }
     }
 
+    #[inline(always)]
     pub fn change(&mut self, id: Id, set: usize, was_member: bool, is_member: bool) {
         let ids = &mut self.sets[set];
         if is_member && !was_member {

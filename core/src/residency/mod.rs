@@ -32,8 +32,8 @@ mod tests;
 
 pub(crate) use backup::Backup;
 pub(crate) use buffer::Buffer;
-pub(crate) use effect::{Departure, Effect, Effects, Topic, Wait};
-pub(crate) use evictor::{Evictor, Progress};
+pub(crate) use effect::{Effect, Effects, Topic, Wait};
+pub(crate) use evictor::{BATCH, Evictor, Progress};
 pub(crate) use hold::{Access, Fixed, Hold, Key, Purpose};
 pub(crate) use host_room::{Relief, relieve_host};
 pub use packing::Pack;

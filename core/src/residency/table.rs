@@ -5,9 +5,9 @@ use std::ops::Index;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::hold::Outcome;
+use super::hold::Report;
 use super::members::Members;
-use super::{Access, Buffer, Departure, Effect, Effects, Hold, Key, Pack, Purpose, Topic};
+use super::{Access, Buffer, Effect, Effects, Hold, Key, Pack, Purpose, Topic};
 use crate::memory::Limits;
 use crate::policy::{HostPolicy, Id, Move, Policy, Touch};
 use crate::shape::Layout;
@@ -47,6 +47,7 @@ pub(crate) struct Totals {
 }
 
 impl Totals {
+    #[inline(always)]
     pub(super) fn of(buffer: &Buffer) -> Self {
         let is_pooled = buffer.is_on_device() && !buffer.is_fixed();
         let used = if is_pooled { buffer.block_size() } else { 0 };
@@ -74,7 +75,7 @@ impl Totals {
 }
 
 /// All that the table derives from one buffer.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Summary {
     totals: Totals,
     takes_budget: bool,
@@ -83,6 +84,7 @@ struct Summary {
 }
 
 impl Summary {
+    #[inline(always)]
     fn of(buffer: &Buffer) -> Self {
         let totals = Totals::of(buffer);
         Self {
@@ -242,6 +244,7 @@ impl Table {
     }
 
     /// Adds a buffer that reads as zeros, and takes no memory.
+    #[inline(always)]
     pub fn insert(&mut self, layout: &Layout) -> Key {
         self.serials += 1;
         let entry = self.buffers.vacant_entry();
@@ -250,6 +253,14 @@ impl Table {
         self.bytes = self.bytes.wrapping_add(size);
         self.policy.add(key.id, self.limits.rounded(size));
         self.host_policy.add(key.id);
+        key
+    }
+
+    /// The same, with its first transition.
+    pub fn insert_with(&mut self, layout: &Layout, change: impl FnOnce(&mut Buffer)) -> Key {
+        let key = self.insert(layout);
+        change(&mut self.buffers[key.id]);
+        self.account(key.id, &Summary::default());
         key
     }
 
@@ -263,14 +274,28 @@ impl Table {
         let buffer = &mut self.buffers[key.id];
         let before = Summary::of(buffer);
         let result = change(buffer, &mut self.effects);
-        self.account(key.id, &before);
+        self.account_for_any(key.id, &before);
         result
     }
 
+    /// The same, for the end of the last handle. Allocating and this have their own copies of
+    /// `account`, from which the compiler removes what cannot happen to them.
+    pub fn abandon(&mut self, key: Key) {
+        let buffer = &mut self.buffers[key.id];
+        let before = Summary::of(buffer);
+        buffer.abandon();
+        self.account(key.id, &before);
+    }
+
+    fn account_for_any(&mut self, id: Id, before: &Summary) {
+        self.account(id, before);
+    }
+
+    #[inline(always)]
     fn account(&mut self, id: Id, before: &Summary) {
         let buffer = &mut self.buffers[id];
         let is_gone = buffer.settle(&mut self.effects);
-        let after = Summary::of(buffer);
+        let after = if is_gone { Summary::default() } else { Summary::of(buffer) };
         self.totals.replace(&before.totals, &after.totals);
         let class = buffer.size().max(1).ilog2() as usize;
         self.by_size.change(id, class, before.takes_budget, after.takes_budget);
@@ -287,7 +312,8 @@ impl Table {
             && (self.settings.spills || buffer.is_on_device() || buffer.has_cold_backup());
         self.host_policy.set_can_leave(id, can_leave_host);
         if is_gone {
-            self.bytes = self.bytes.wrapping_sub(self.buffers.remove(id).size());
+            self.bytes = self.bytes.wrapping_sub(buffer.size());
+            self.buffers.remove(id);
             self.policy.remove(id);
         }
         self.announce();
@@ -303,6 +329,7 @@ impl Table {
     }
 
     /// Wakes those who wait for a change that is not one buffer's.
+    #[inline(always)]
     pub fn announce(&mut self) {
         if self.watched == [false; 2] {
             return;
@@ -324,7 +351,19 @@ impl Table {
     /// Notes that the turn has passed on, and whether any request has it now.
     pub fn pass_turn(&mut self, has_queue: bool) {
         self.has_queue = has_queue;
-        self.is_draining = false;
+        self.stop_draining();
+    }
+
+    pub(super) fn stop_draining(&mut self) {
+        if std::mem::take(&mut self.is_draining) {
+            self.announce();
+        }
+    }
+
+    /// Whether downloads must let the request with the turn go first. They never wait for a move,
+    /// which may be waiting for a save to download its tensors.
+    pub fn holds_back_downloads(&self) -> bool {
+        self.is_draining && self.totals.arrivals == 0 && self.totals.departures == 0
     }
 
     /// Sets bytes aside for buffers that are yet to be [housed](Buffer::house). Until the claim ends,
@@ -398,7 +437,7 @@ impl Table {
         }
         for hold in holds.drain(..) {
             let key = hold.key;
-            let has_failed = matches!(hold.outcome, Outcome::Unchanged);
+            let has_failed = matches!(hold.report, Report::Unchanged);
             match (occasion, hold.wanted()) {
                 (Occasion::Hint, _) => self.policy.note_hint(key.id),
                 (Occasion::Prefetch, wanted) if has_failed => {
@@ -470,10 +509,13 @@ impl Table {
 
     /// Begins to make a backup of a buffer that is ready.
     pub fn depart(&mut self, key: Key, purpose: Purpose) {
-        let scheme = self[key].scheme(self.settings.pack).filter(|_| purpose != Purpose::HostCopy);
+        let pack = self.settings.pack;
         self.write_backs += u32::from(purpose == Purpose::WriteBack);
-        let hold = self.update(key, |buffer, _| buffer.depart(purpose));
-        self.effects.push(Effect::Save(Box::new(Departure { hold, scheme })));
+        let hold = self.update(key, |buffer, _| buffer.depart(purpose, pack));
+        match self.effects.first_mut() {
+            Some(Effect::Save(holds)) => holds.push(hold),
+            _ => self.effects.insert(0, Effect::Save(vec![hold])),
+        }
     }
 
     /// Gives each of two buffers the other's block. They have the same value, and nobody holds them.
@@ -481,7 +523,7 @@ impl Table {
         let before = [first, second].map(|key| Summary::of(&self[key]));
         let (a, b) = self.buffers.get2_mut(first.id, second.id).expect("both are alive");
         a.exchange_blocks(b);
-        self.account(first.id, &before[0]);
-        self.account(second.id, &before[1]);
+        self.account_for_any(first.id, &before[0]);
+        self.account_for_any(second.id, &before[1]);
     }
 }

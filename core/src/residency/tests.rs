@@ -108,8 +108,8 @@ impl World {
                     assert!(self.blocks.remove(&block.span.address()).is_some())
                 }
                 Effect::Prefetch(hold) => self.pending.push((vec![*hold], Occasion::Prefetch)),
-                Effect::Save(departure) => {
-                    self.pending.push((vec![departure.hold], Occasion::Upkeep))
+                Effect::Save(holds) => {
+                    self.pending.extend(holds.into_iter().map(|it| (vec![it], Occasion::Upkeep)))
                 }
                 Effect::Wake(topic) => _ = self.woken.insert(topic),
                 Effect::Discard(_) | Effect::Retire(..) | Effect::Trace { .. } => {}
@@ -132,6 +132,7 @@ impl World {
             let in_block = in_block.map(|span| self.blocks[&span.address()].1.unwrap());
             let copies: Vec<_> =
                 in_block.into_iter().chain(buffer.backup().as_ref().map(value_of)).collect();
+            assert!(!(buffer.is_leased() && buffer.is_going()), "room is awaited that never comes");
             assert!(!copies.is_empty(), "a value is lost");
             assert!(copies.iter().all(|&copy| copy == value), "{copies:?} for {value}");
         }

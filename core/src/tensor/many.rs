@@ -3,6 +3,7 @@
 use super::{HostSlice, HostTensor, Tensor, Value};
 use crate::device::Device;
 use crate::error::Result;
+use crate::mover::Storage;
 use crate::order::Completion;
 use crate::shape::{DType, IntoShape, Layout};
 use crate::transfer::{Input, ReadAt};
@@ -68,8 +69,11 @@ impl Device {
     ) -> Result<Vec<Tensor>> {
         let mut tensors = Vec::with_capacity(incoming.len());
         let make_up_to = |tensors: &mut Vec<Tensor>, end: usize| {
-            let blank = |&(layout, _): &(&Layout, _)| Value::blank(self.clone(), layout.clone());
-            tensors.extend(incoming[..end].iter().skip(tensors.len()).map(blank).map(Tensor::new));
+            let layouts = incoming[..end].iter().skip(tensors.len()).map(|&(layout, _)| layout);
+            let blanks = Storage::blanks(self.mover(), layouts.clone()).into_iter().zip(layouts);
+            let value =
+                |(blank, layout): (_, &Layout)| Value::pooled(blank, layout.clone(), self.clone());
+            tensors.extend(blanks.map(value).map(Tensor::new));
         };
         let mut filled = 0;
         while let Some(&(_, input)) = incoming.get(filled) {
