@@ -130,6 +130,9 @@ impl Policy {
         if self.history.is_declared() {
             touches.sort_unstable_by_key(|&(id, _)| self.history.due(id));
         }
+        if self.is_active && touches.iter().any(|&(_, touch)| touch != Touch::Create) {
+            self.sweep();
+        }
         for &mut (id, touch) in touches {
             let mut rescheduled = SmallVec::<[Id; 4]>::new();
             if touch != Touch::Create {
@@ -195,7 +198,10 @@ impl Policy {
         can_wait: bool,
     ) -> Option<(Id, &'static str)> {
         self.is_active = true;
-        self.sweep();
+        // One request may ask for thousands of victims under one lock.
+        if self.evictable.len() < SWEEP {
+            self.sweep();
+        }
         while self.evictable.first().is_none() && self.swept < self.records.len() {
             self.sweep();
         }
@@ -242,7 +248,8 @@ impl Policy {
         }
         let has_buffer = self.follows_plan() && self.plan.buffer > 0;
         let window = if has_buffer { self.plan.buffer } else { self.room() / WINDOW_SHARE };
-        let is_on = self.prefetch && self.guesses.are_affordable(window);
+        let window = self.guesses.affordable(window);
+        let is_on = self.prefetch && window > 0;
         let Some(cursor) = self.history.cursor().filter(|_| is_on) else { return moves };
 
         // Past a tensor that has to wait for room, evictions are still begun for those behind it. So
@@ -295,8 +302,8 @@ impl Policy {
     }
 
     #[cfg(test)]
-    pub fn ranked(&self) -> usize {
-        self.evictable.class(Role::Unplanned as u8).count()
+    pub fn swept(&self) -> usize {
+        self.swept
     }
 
     fn is_fetchable(&self, id: Id) -> bool {
@@ -320,7 +327,6 @@ impl Policy {
 
     /// Plays a touch in the shadow caches, and brings the ranks up to date.
     fn play(&mut self, id: Id, touch: Touch, weight: u64, gap: u64, rescheduled: &[Id]) {
-        self.sweep();
         let room = self.room();
         let record = &mut self.records[id];
         self.half_lives += record.size as f64 / (HALF_LIFE * room.max(record.size) as f64);

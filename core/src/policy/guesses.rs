@@ -10,9 +10,9 @@ const WASTE_PER_NEED: u64 = 128;
 /// And this fraction to those that were prefetched rightly.
 const WASTE_PER_HIT: u64 = 24;
 /// After this many foreseen uses in a row, the whole forecast is trusted.
-const LONG_STREAK: u32 = 32;
+const LONG_STREAK: u32 = 64;
 /// After this many of its own, one tensor's is.
-const OWN_STREAK: u8 = 3;
+const OWN_STREAK: u8 = 4;
 /// A use is overdue after twice as many others as were forecast before it, and this many more.
 const PATIENCE: u64 = 16;
 
@@ -28,9 +28,9 @@ pub(super) struct Guesses {
 }
 
 impl Guesses {
-    /// Whether to guess at all, with a window of this many bytes.
-    pub fn are_affordable(&self, window: u64) -> bool {
-        self.debt / 2 <= window
+    /// What is left of a window of this many bytes. Waste narrows it, until it has been made up for.
+    pub fn affordable(&self, window: u64) -> u64 {
+        window.saturating_sub(self.debt / 3 * 2)
     }
 
     pub fn trusts(&self, id: Id, history: &History) -> bool {

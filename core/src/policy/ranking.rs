@@ -32,6 +32,10 @@ impl Ranking {
         earlier.is_some()
     }
 
+    pub fn len(&self) -> usize {
+        self.sorted.len()
+    }
+
     pub fn first(&self) -> Option<Id> {
         self.sorted.first().map(|&(_, id)| id)
     }

@@ -1,8 +1,8 @@
 //! Simulated caches, one for each order, and which of them has lately cost least.
 //!
-//! Each adds up by how much it has beaten the leader, and that sum never falls below zero. So an old
-//! record counts for nothing, a small but lasting advantage is found, and a change of workload costs
-//! a bounded number of bytes before the lead changes.
+//! Each adds up by how much it has beaten the leader, and that sum never falls below zero, so a small
+//! but lasting advantage is found. It must also make up for what it has lost, so that one lucky phase
+//! does not give it the lead. That deficit has a limit, and so has the cost of a change of workload.
 
 use super::order::{AnyOrder, Order, View};
 use super::plan::Terms;
@@ -16,6 +16,8 @@ const HANDICAP: u64 = 32;
 const ROOM_SHARE: u64 = 2;
 const MOVED_SHARE: u64 = 32;
 const LEAST_MISSES: u64 = 8;
+/// A deficit is at most this many times the room.
+const MAX_DEFICIT: u64 = 4;
 /// A plan that [settles](Terms::settles) leads for more iterations than this.
 const SETTLING: u64 = 4;
 
@@ -27,6 +29,7 @@ struct Shadow {
     /// The bytes that it has moved since the orders were last compared.
     cost: u64,
     saved: u64,
+    deficit: u64,
 }
 
 impl Shadow {
@@ -81,6 +84,7 @@ impl Default for Shadows {
             bytes: 0,
             cost: 0,
             saved: 0,
+            deficit: 0,
         };
         Self { all: AnyOrder::ALL.map(shadow), leader: 0, judged_at: 0, moved: 0 }
     }
@@ -94,6 +98,7 @@ impl Shadows {
     pub fn follow(&mut self, order: AnyOrder) {
         self.leader = self.all.iter().position(|shadow| shadow.order == order).unwrap_or(0);
         self.all.iter_mut().for_each(|shadow| shadow.saved = 0);
+        self.all[self.leader].deficit = 0;
     }
 
     pub fn insert(&mut self, id: Id, record: &Record, is_dirty: bool) {
@@ -134,14 +139,20 @@ impl Shadows {
         self.moved += leaders;
         let enough = (room / ROOM_SHARE).min(self.moved / MOVED_SHARE);
         let enough = enough.max(LEAST_MISSES * view.records[id].size);
-        let is_on_plan = self.leader == 0 && terms.settles && view.cursor.is_some();
-        let most = if is_on_plan { enough / SETTLING } else { u64::MAX };
+        let settles = terms.settles && view.cursor.is_some();
+        let most = if settles && self.leader == 0 { enough / SETTLING } else { u64::MAX };
         for shadow in &mut self.all {
             let cost = std::mem::take(&mut shadow.cost);
             let saved = (shadow.saved + leaders).saturating_sub(cost + cost / HANDICAP);
             shadow.saved = saved.min(shadow.saved.saturating_add(most));
+            let deficit = (shadow.deficit + cost).saturating_sub(leaders);
+            shadow.deficit = deficit.min(room.saturating_mul(MAX_DEFICIT));
         }
-        let best = self.all.iter().rev().max_by_key(|shadow| shadow.saved)?;
-        (leaders > 0 && best.saved > enough).then_some(best.order)
+        if settles {
+            self.all[0].deficit = 0;
+        }
+        let lead = |shadow: &Shadow| shadow.saved.saturating_sub(shadow.deficit);
+        let best = self.all.iter().rev().max_by_key(|shadow| lead(shadow))?;
+        (leaders > 0 && lead(best) > enough).then_some(best.order)
     }
 }

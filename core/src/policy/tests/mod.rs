@@ -104,12 +104,15 @@ fn adam_moves_little_more_than_the_least_possible() {
 }
 
 #[test]
-fn the_first_victim_among_many_tensors_ranks_only_a_few_of_them() {
+fn the_first_victims_among_many_tensors_rank_only_a_few_of_them() {
     let mut policy = Policy::new(true);
     for id in 0..100_000 {
         policy.add(id, 1);
         policy.set_standing(id, Standing::Clean);
     }
-    assert_eq!(policy.victim(1, None, false).unwrap().0, 0);
-    assert!(policy.ranked() <= 2048);
+    for id in 0..2000 {
+        assert_eq!(policy.victim(1, None, false).unwrap().0, id);
+        policy.set_standing(id, Standing::Fetchable);
+    }
+    assert!(policy.swept() <= 4096);
 }

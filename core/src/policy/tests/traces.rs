@@ -132,6 +132,52 @@ fn in_turns(requests: usize, size: usize) -> Trace {
     pieces(|number| (0..size).map(move |index| number / requests % 2 * size + index))
 }
 
+/// Each phase picks one of eight sets, and goes through it in a loop or at random.
+fn phases(random: &mut Rng, size: usize, passes: usize) -> Trace {
+    pieces(|number| {
+        let first = random.usize(..8) * size;
+        let index = |time| if number % 2 == 0 { time % size } else { random.usize(..size) };
+        (0..size * passes).map(index).map(|index| first + index).collect::<Vec<_>>()
+    })
+}
+
+/// Each request runs a base model a few times, with one of twenty small adapters for each layer.
+fn with_adapters(random: &mut Rng, room: u64) -> Trace {
+    let mut trace = pieces(|_| {
+        let first = 32 + 32 * zipf(random, 20, 1.0);
+        (0..random.usize(1..=4) * 32).flat_map(move |time| [time % 32, first + time % 32])
+    });
+    trace.sizes[32..].fill(SIZE / 8);
+    trace.in_room(room)
+}
+
+/// A paged cache. Each token reads its sequence's pages and writes the last, and sequences grow and end.
+fn sequences(random: &mut Rng, page_sizes: &[u64]) -> Trace {
+    let mut trace = Trace { room: 128 * SIZE, sizes: Vec::new(), steps: Vec::new() };
+    let mut sequences = vec![Vec::new(); 24];
+    while trace.steps.len() < USES {
+        let pages = &mut sequences[zipf(random, 24, 1.0)];
+        let mut size = pages.first().map_or(0, |&page| trace.sizes[page]);
+        let mut growth = 0;
+        if pages.is_empty() || random.u8(..25) == 0 {
+            trace.steps.extend(pages.drain(..).map(Step::Remove));
+            size = page_sizes[random.usize(..page_sizes.len())];
+            growth = random.usize(2..22);
+        }
+        for _ in 0..random.usize(1..=4) {
+            for _ in 0..growth {
+                let page = trace.add(size);
+                trace.run([(page, Touch::Create)]);
+                pages.push(page);
+            }
+            pages.iter().for_each(|&page| trace.run([(page, Touch::Read)]));
+            trace.run(pages.last().map(|&page| (page, Touch::Update)));
+            growth = usize::from(random.u8(..8) == 0);
+        }
+    }
+    trace
+}
+
 pub fn looping(count: usize, passes: usize) -> Trace {
     Trace::of((0..count).cycle().take(count * passes))
 }
@@ -232,6 +278,13 @@ pub fn all(seed: u64) -> Vec<(&'static str, Trace)> {
             "loop, then zipf, and again",
             pieces(|n| [if n / 2000 % 2 == 0 { n % 100 } else { zipf(r, 300, 1.2) }]),
         ),
+        ("short phases", phases(r, 50, 5)),
+        ("shorter phases", phases(r, 40, 3)),
+        ("long phases", phases(r, 56, 15)),
+        ("adapters in each layer", with_adapters(r, 64)),
+        ("the same in little room", with_adapters(r, 40)),
+        ("sequences", sequences(r, &[SIZE])),
+        ("sequences of mixed pages", sequences(r, &[SIZE / 4, SIZE / 2, SIZE * 3 / 2, SIZE * 4])),
     ]
 }
 
