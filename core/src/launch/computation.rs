@@ -300,9 +300,8 @@ impl StepBuilder<'_> {
     /// A new tensor that the kernel writes. Bytes that it leaves out are unspecified.
     pub fn output(&mut self, dtype: DType, shape: impl IntoShape) -> Slot {
         let layout = self.0.checked(Layout::new(dtype, shape));
-        let handle = self
-            .0
-            .place(Origin::Output(layout.unwrap_or(Layout { dtype, shape: Default::default() })));
+        let handle =
+            self.0.place(Origin::Output(layout.unwrap_or(Layout::of(dtype, Default::default()))));
         self.add(handle, Operand::Create);
         Slot(handle)
     }

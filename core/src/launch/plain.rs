@@ -161,12 +161,12 @@ impl<'a> Draft<'a> {
                     continue;
                 }
                 Given::Output(layout) => {
-                    let Layout { dtype, shape } = layout?;
+                    let Layout { dtype, shape, .. } = layout?;
                     outputs.push(builder.last_step().output(dtype, shape));
                     continue;
                 }
                 Given::Assigned(variable, layout) => {
-                    let (slot, Layout { dtype, shape }) = (builder.variable(), layout?);
+                    let (slot, Layout { dtype, shape, .. }) = (builder.variable(), layout?);
                     let value = builder.last_step().output(dtype, shape);
                     builder.assign(slot, value);
                     arguments.push(LaunchArgument::Variable(variable));

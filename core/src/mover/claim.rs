@@ -58,7 +58,8 @@ pub(crate) fn storage_with_free_block(mover: &Arc<Mover>, layout: &Layout) -> Op
     mover.link.streams.check_alive().ok()?;
     let size = layout.size();
     let (mut table, block, uses) = mover.spare_block(size)?;
-    let key = table.insert_with(layout, |buffer| buffer.house(block, uses, None, false));
+    let key = table.insert(layout);
+    table.house(key, block, uses, None, false);
     Some(Storage { mover: mover.clone(), size, key })
 }
 
@@ -95,9 +96,11 @@ pub(crate) fn upload_batch(
     claim.free_blocks(filled);
     let mut table = claim.end();
     for (&key, block) in keys.iter().zip(claim.blocks.drain(..)) {
-        let written = progress.written.clone();
-        table.update(key, |buffer, _| buffer.house(block, claim.uses.clone(), written, true));
-        if are_loaded { table.note_load(key) } else { table.note_upload(key) }
+        table.house(key, block, claim.uses.clone(), progress.written.clone(), true);
+    }
+    match are_loaded {
+        true => keys[..filled].iter().for_each(|&key| table.note_load(key)),
+        false => table.note_uploads(&keys[..filled]),
     }
     Ok((filled, progress.stall))
 }
@@ -109,16 +112,18 @@ fn claim_blocks<'a, 'b>(
 ) -> Option<(Claim<'a>, Joined<'b>)> {
     let streams = &mover.link.streams;
     let table = mover.lock();
+    let (limits, spare) = (table.limits(), table.spare());
     let mut bytes = 0;
     let fits = |(layout, _): &&(&Layout, _)| {
-        let with_it = bytes + table.limits().rounded(layout.size());
-        let fits = table.can_spare(layout.size()) && with_it <= table.spare();
+        let with_it = bytes + limits.rounded(layout.size());
+        let fits = layout.size() <= limits.largest_block && with_it <= spare;
         bytes = if fits { with_it } else { bytes };
         fits
     };
     let count = Some(members.iter().take_while(fits).count()).filter(|&count| count > 0)?;
     let mut claim = Claim::new(mover, table, bytes);
-    let mut joined = Joined::default();
+    claim.blocks.reserve(count);
+    let mut joined = Joined::with_capacity(count);
     mover.with_pool(|pool| {
         for &(layout, input) in &members[..count] {
             let wanted = Wanted { size: layout.size(), is_alone: false };

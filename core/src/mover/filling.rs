@@ -99,7 +99,7 @@ async fn fill_one(link: &Link, arrival: Arrival<'_>) -> Result<()> {
 }
 
 async fn fill_together(link: &Link, mut arrivals: Vec<Arrival<'_>>) -> Result<()> {
-    let mut joined = Joined::default();
+    let mut joined = Joined::with_capacity(arrivals.len());
     let mut uses = Fences::default();
     let mut holds = Vec::with_capacity(arrivals.len());
     for Arrival { hold, value, .. } in &mut arrivals {

@@ -65,7 +65,6 @@ enum Keep {
 
 pub(crate) struct Buffer {
     key: Key,
-    size: u64,
     layout: Layout,
     name: Option<Arc<str>>,
     on_device: OnDevice,
@@ -100,7 +99,7 @@ impl Buffer {
     }
 
     pub fn size(&self) -> u64 {
-        self.size
+        self.layout.size()
     }
 
     pub fn layout(&self) -> &Layout {
@@ -259,7 +258,7 @@ impl Buffer {
 
     /// How to pack it, if that is worth a try.
     fn scheme(&self, pack: Pack) -> Option<Scheme> {
-        (pack.suits(self.size) && !self.is_fixed()).then(|| Scheme::of(self.layout.dtype))
+        (pack.suits(self.size()) && !self.is_fixed()).then(|| Scheme::of(self.layout.dtype))
     }
 
     pub fn stays_raw(&self) -> bool {
@@ -270,7 +269,7 @@ impl Buffer {
     pub(super) fn wants_repacking(&self, pack: Pack) -> bool {
         matches!(self.host, Some(Backup::Raw(_)))
             && !self.stays_raw
-            && self.served / pack.raw_trips() >= self.size
+            && self.served / pack.raw_trips() >= self.size()
             && self.scheme(pack).is_some()
     }
 
@@ -315,7 +314,6 @@ impl Buffer {
     pub(super) fn new(key: Key, layout: Layout) -> Self {
         Self {
             key,
-            size: layout.size(),
             layout,
             name: None,
             on_device: OnDevice::Absent,
@@ -342,7 +340,13 @@ impl Buffer {
 
     /// `Absent` to `Ready`, for a new buffer, with a block that holds its value if `is_written`.
     #[inline]
-    pub fn house(&mut self, block: Block, uses: Fences, written: Option<Work>, is_written: bool) {
+    pub(super) fn house(
+        &mut self,
+        block: Block,
+        uses: Fences,
+        written: Option<Work>,
+        is_written: bool,
+    ) {
         self.on_device = OnDevice::Ready(Resident { home: Home::Pool(block), uses, written });
         self.contents = if is_written { Contents::Valid } else { Contents::Zeros };
     }
@@ -413,7 +417,7 @@ impl Buffer {
         Hold {
             key: self.key,
             access,
-            size: self.size,
+            size: self.size(),
             fill: None,
             scheme: None,
             uses: self.uses().cloned().unwrap_or_default(),
@@ -431,7 +435,7 @@ impl Buffer {
     pub(super) fn release(&mut self, hold: Hold, effects: &mut Effects) {
         let Hold { memory, uses, written, report, fill, departure, .. } = hold;
         self.holds -= 1;
-        effects.extend(fill.map(Effect::Discard));
+        discard(fill, effects);
         let is_stale = matches!(report, Report::Unchanged) && self.is_valid();
         self.on_device = match (memory, std::mem::replace(&mut self.on_device, OnDevice::Absent)) {
             (Memory::Wanted(_), _) => return,
@@ -456,7 +460,7 @@ impl Buffer {
             Report::Filled(host_copy) => {
                 match self.contents {
                     Contents::Zeros => self.contents = Contents::Valid,
-                    _ => self.served += self.size,
+                    _ => self.served += self.size(),
                 }
                 host_copy.into_iter().for_each(|copy| self.store(copy, effects));
             }
@@ -526,7 +530,7 @@ impl Buffer {
                 if backup.is_cold() { &mut self.cold } else { &mut self.host }.replace(backup)
             }
         };
-        effects.extend(replaced.map(Effect::Discard));
+        discard(replaced, effects);
     }
 
     /// The same, for a raw copy that the user has too.
@@ -556,7 +560,7 @@ impl Buffer {
     }
 
     pub(super) fn drop_host_copy(&mut self, effects: &mut Effects) {
-        effects.extend(self.host.take().map(Effect::Discard));
+        discard(self.host.take(), effects);
     }
 
     /// Gives a buffer that nobody holds a new value, off the device.
@@ -570,10 +574,8 @@ impl Buffer {
         self.contents = contents;
         self.served = 0;
         self.stays_raw = false;
-        if self.has_backup() {
-            effects
-                .extend(self.host.take().into_iter().chain(self.cold.take()).map(Effect::Discard));
-        }
+        discard(self.host.take(), effects);
+        discard(self.cold.take(), effects);
     }
 
     /// `Absent` to `Rewriting`, if nobody shares its raw host copy, or its spilled one if
@@ -696,5 +698,12 @@ impl Buffer {
     pub fn abandon(&mut self) {
         self.is_dropped = true;
         self.keep = Keep::No;
+    }
+}
+
+#[inline]
+fn discard(backup: Option<Backup>, effects: &mut Effects) {
+    if let Some(backup) = backup {
+        effects.push(Effect::Discard(backup));
     }
 }

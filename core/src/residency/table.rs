@@ -8,7 +8,8 @@ use smallvec::SmallVec;
 use super::hold::Report;
 use super::members::Members;
 use super::{Access, Buffer, Effect, Effects, Hold, Key, Pack, Purpose, Topic};
-use crate::memory::Limits;
+use crate::memory::{Block, Limits};
+use crate::order::{Fences, Work};
 use crate::policy::{HostPolicy, Id, Move, Policy, Touch};
 use crate::shape::Layout;
 
@@ -256,15 +257,20 @@ impl Table {
         key
     }
 
-    /// The same, with its first transition.
-    pub fn insert_with(&mut self, layout: &Layout, change: impl FnOnce(&mut Buffer)) -> Key {
-        let key = self.insert(layout);
-        change(&mut self.buffers[key.id]);
+    /// [Houses](Buffer::house) a buffer that nothing has touched since it was inserted.
+    pub fn house(
+        &mut self,
+        key: Key,
+        block: Block,
+        uses: Fences,
+        written: Option<Work>,
+        is_written: bool,
+    ) {
+        self.buffers[key.id].house(block, uses, written, is_written);
         self.account(key.id, &Summary::default());
-        key
     }
 
-    /// The only way to change a buffer. It keeps all that is derived from it, frees what the change
+    /// Makes a transition. It keeps all that is derived from the buffer, frees what the change
     /// leaves unneeded, and wakes those who wait for it.
     pub fn update<R>(
         &mut self,
@@ -278,7 +284,7 @@ impl Table {
         result
     }
 
-    /// The same, for the end of the last handle. Allocating and this have their own copies of
+    /// The same, for the end of the last handle. `house` and this have their own copies of
     /// `account`, from which the compiler removes what cannot happen to them.
     pub fn abandon(&mut self, key: Key) {
         let buffer = &mut self.buffers[key.id];
@@ -399,8 +405,8 @@ impl Table {
         self.announce();
     }
 
-    pub fn note_upload(&mut self, key: Key) {
-        self.policy.touch(&mut [(key.id, Touch::Create)]);
+    pub fn note_uploads(&mut self, keys: &[Key]) {
+        self.policy.touch(&mut keys.iter().map(|key| (key.id, Touch::Create)).collect::<Vec<_>>());
     }
 
     pub fn note_load(&mut self, key: Key) {

@@ -9,15 +9,20 @@ use crate::error::{Error, ErrorKind, Result};
 pub(crate) struct Layout {
     pub dtype: DType,
     pub shape: Shape,
+    size: u64,
 }
 
 impl Layout {
     pub fn new(dtype: DType, shape: impl IntoShape) -> Result<Self> {
-        Ok(Self { dtype, shape: shape.into_shape()? })
+        Ok(Self::of(dtype, shape.into_shape()?))
+    }
+
+    pub fn of(dtype: DType, shape: Shape) -> Self {
+        Self { dtype, size: shape.byte_len_as(dtype), shape }
     }
 
     pub fn size(&self) -> u64 {
-        self.shape.byte_len_as(self.dtype)
+        self.size
     }
 
     pub fn check_element<T: Element>(&self) -> Result<()> {
@@ -69,7 +74,7 @@ impl Layout {
         if start > end || end > count {
             return Err(out_of_bounds(format!("rows {start}..{end} are not within {self}")));
         }
-        let part = Self { dtype: self.dtype, shape: self.shape.with_rows(end - start) };
+        let part = Self::of(self.dtype, self.shape.with_rows(end - start));
         let row_bits = row.iter().product::<u64>() * self.dtype.bits();
         let on_a_byte = |row: u64| (row * row_bits).is_multiple_of(8);
         if start < end && !(on_a_byte(start) && (on_a_byte(end) || end == count)) {

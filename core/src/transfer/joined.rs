@@ -10,7 +10,6 @@ use crate::memory::rounded;
 use crate::units::MIB;
 
 /// The members' bytes, each at the start of its rounded place.
-#[derive(Default)]
 pub(crate) struct Joined<'a> {
     /// Each with its size, and where its place ends.
     members: Vec<(Input<'a>, u64, u64)>,
@@ -18,6 +17,10 @@ pub(crate) struct Joined<'a> {
 }
 
 impl<'a> Joined<'a> {
+    pub fn with_capacity(members: usize) -> Self {
+        Self { members: Vec::with_capacity(members), runs: Runs::default() }
+    }
+
     /// How many of the tensors with these sizes travel together, from the first on. That bounds the
     /// time for which they have the table's lock, and keeps their lists in the cache.
     pub fn count(sizes: impl IntoIterator<Item = u64>) -> usize {
