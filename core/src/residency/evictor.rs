@@ -46,7 +46,8 @@ impl Evictor {
         reason: Option<&'static str>,
     ) -> Result<Progress> {
         let before = *table.totals();
-        let can_wait = before.arrivals + before.departures + before.going > 0;
+        // A move of a leased buffer frees nothing, and `progress` would not wait for it.
+        let can_wait = before.busy > 0 && before.arrivals + before.departures + before.going > 0;
         let absent = own.iter().filter(|&&key| !table[key].is_on_device());
         let requested = absent.max_by_key(|&&key| table[key].size()).map(|key| key.id);
         let shielded: Vec<_> = own.iter().copied().filter(|&key| table[key].is_movable()).collect();
