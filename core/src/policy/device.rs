@@ -138,7 +138,12 @@ impl Policy {
             if touch != Touch::Create {
                 self.history.observe(id, touch == Touch::Update, |id| rescheduled.push(id));
             }
-            let weight = 1 + u64::from(touch == Touch::Update);
+            let weight = match touch {
+                // An upload is heard of anew after each pause, and that is chance.
+                Touch::Create => u64::from(self.records[id].frequency == 0),
+                Touch::Read => 1,
+                Touch::Update => 2,
+            };
             if self.is_active {
                 self.enrol(id);
             }

@@ -6,7 +6,7 @@ mod traces;
 use caches::{Baseline, Moved, simulate, with_policy};
 use traces::Adam;
 
-use super::{Policy, Standing};
+use super::{Policy, Standing, Touch};
 
 const SEEDS: std::ops::Range<u64> = 0..3;
 
@@ -101,6 +101,31 @@ fn adam_moves_little_more_than_the_least_possible() {
         }
     }
     assert!(failures.is_empty(), "{failures:?}");
+}
+
+#[test]
+fn an_upload_counts_once_however_often_it_had_to_pause() {
+    let victims = |pauses: usize| {
+        let mut policy = Policy::new(false);
+        policy.set_capacity(32);
+        (0..64).for_each(|id| policy.add(id, 1));
+        let uploads = (0..64).map(|id| (id, Touch::Create, if id < 16 { 1 + pauses } else { 1 }));
+        let mut victims = Vec::new();
+        for (step, (id, touch, times)) in
+            uploads.chain((0..64).map(|id| (id, Touch::Read, 1))).enumerate()
+        {
+            if step >= 32 {
+                let victim = policy.victim(1, Some(id), false).unwrap();
+                policy.set_standing(victim.0, Standing::Fetchable);
+                victims.push(victim);
+            }
+            policy.set_standing(id, Standing::Busy);
+            (0..times).for_each(|_| policy.touch(&mut [(id, touch)]));
+            policy.set_standing(id, Standing::Dirty);
+        }
+        victims
+    };
+    assert_eq!(victims(2), victims(0));
 }
 
 #[test]
