@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::lock::Mover;
+use super::lock::{Mover, Saves};
 use super::saving::finish_saves;
 use super::storage::Storage;
 use crate::error::Result;
@@ -10,6 +10,10 @@ use crate::memory::HostBlock;
 use crate::order::Fences;
 use crate::residency::{Backup, Buffer, Purpose};
 use crate::transfer::Joined;
+
+/// Where downloads have a stream of their own, a batch leaves in parts of so many tensors. Its
+/// bookkeeping takes longer than its copy, and one part's then overlaps with the next one's.
+const PART: usize = 256;
 
 /// A backup, which is made if the storage has none that serves the purpose as well.
 pub(crate) async fn backup(storage: &Storage, purpose: Purpose) -> Result<Backup> {
@@ -67,9 +71,10 @@ pub(crate) async fn host_copies(
         while let Some(fence) = streams.first_pending(&writes) {
             streams.wait(fence).await;
         }
-        let saves = {
+        let mut saves = Saves::new();
+        for part in batch.chunks(if streams.is_single() { batch.len() } else { PART }) {
             let mut table = mover.lock();
-            for storage in batch.iter().filter(|storage| mover.link.is_small(storage.size)) {
+            for storage in part.iter().filter(|storage| mover.link.is_small(storage.size)) {
                 let buffer = &table[storage.key];
                 let is_ready = buffer.is_on_device() && buffer.is_still() && !buffer.is_promised();
                 let is_sound = buffer.is_valid() && buffer.check_block().is_ok();
@@ -77,8 +82,8 @@ pub(crate) async fn host_copies(
                     table.depart(storage.key, Purpose::HostCopy);
                 }
             }
-            table.unlock()
-        };
+            saves.extend(table.unlock());
+        }
         if let Err(error) = finish_saves(saves).await {
             log::debug!("{} tensors go one by one: {error}", batch.len());
         }

@@ -240,6 +240,7 @@ impl Mover {
         self.spill.as_ref().map_or(0, |file| file.live.load(Ordering::Relaxed))
     }
 
+    #[inline(never)]
     fn unlock_with_effects(self: &Arc<Self>, mut state: MutexGuard<'_, State>) -> Saves {
         state.collect_woken();
         let is_traced = state.table.is_traced;
@@ -247,7 +248,6 @@ impl Mover {
         let woken = std::mem::take(&mut state.woken);
         let freeing = self.link.streams.begin_freeing();
         drop(state);
-        note_table_lock(false);
         self.allow_switch();
         let saves = (self.carry_out)(self, effects);
         drop(freeing);
@@ -319,10 +319,21 @@ impl Locked<'_> {
     #[inline]
     fn finish(&mut self) -> Option<Saves> {
         let mut state = self.state.take()?;
-        if state.table.effects().is_empty() && state.woken.is_empty() && !state.table.is_traced {
-            drop(state);
-            note_table_lock(false);
-            return None;
+        note_table_lock(false);
+        if state.woken.is_empty() && !state.table.is_traced {
+            let effects = state.table.effects();
+            if effects.is_empty() {
+                return None;
+            }
+            // The usual drop. Whoever finds the room in the table then waits for the pool's lock.
+            if let [Effect::Free(..)] = effects[..]
+                && let Some(mut pool) = self.mover.pool.try_lock()
+                && let Some(Effect::Free(block, uses)) = effects.pop()
+            {
+                drop(state);
+                pool.0.free(block, uses, &self.mover.link.streams);
+                return None;
+            }
         }
         Some(self.mover.unlock_with_effects(state))
     }

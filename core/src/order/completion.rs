@@ -24,15 +24,15 @@ use crate::portable::{BoxFuture, MaybeSend};
 #[must_use = "await it, or call `wait` or `on_done`"]
 pub struct Completion<'a, T> {
     state: State<'a, T>,
-    tasks: Tasks,
     /// Whether the next poll may be put off, so that a browser's page gets its turn.
     gives_way: bool,
     commitment: Option<Arc<dyn Commitment>>,
 }
 
 enum State<'a, T> {
-    Running(BoxFuture<'a, Result<T>>),
-    Ready(T),
+    Running(BoxFuture<'a, Result<T>>, Tasks),
+    /// The result knows its device's tasks, which are seldom needed.
+    Ready(T, fn(&T) -> &Tasks),
     Ended,
 }
 
@@ -50,16 +50,19 @@ impl<'a, T> Completion<'a, T> {
         tasks: &Tasks,
         future: impl Future<Output = Result<T>> + MaybeSend + 'a,
     ) -> Self {
-        let state = State::Running(Box::pin(future));
-        Self { state, tasks: tasks.clone(), gives_way: true, commitment: None }
+        let state = State::Running(Box::pin(future), tasks.clone());
+        Self { state, gives_way: true, commitment: None }
     }
 
-    pub(crate) fn ready(tasks: &Tasks, result: T) -> Self {
-        Self {
-            state: State::Ready(result),
-            tasks: tasks.clone(),
-            gives_way: false,
-            commitment: None,
+    pub(crate) fn ready(result: T, tasks: fn(&T) -> &Tasks) -> Self {
+        Self { state: State::Ready(result, tasks), gives_way: false, commitment: None }
+    }
+
+    fn tasks(&self) -> Tasks {
+        match &self.state {
+            State::Running(_, tasks) => tasks.clone(),
+            State::Ready(result, tasks) => tasks(result).clone(),
+            State::Ended => TasksOwner::new(None).0.clone(),
         }
     }
 
@@ -82,7 +85,7 @@ impl<'a, T> Completion<'a, T> {
         T: MaybeSend + 'a,
     {
         let commitment = self.commitment.clone();
-        Completion::on(&self.tasks.clone(), async move { self.await.map(change) }).with(commitment)
+        Completion::on(&self.tasks(), async move { self.await.map(change) }).with(commitment)
     }
 
     /// Names the operation. The label stands in front of its error, and in the log at debug level.
@@ -92,7 +95,7 @@ impl<'a, T> Completion<'a, T> {
     {
         let label = label.into();
         let commitment = self.commitment.clone();
-        Self::on(&self.tasks.clone(), async move {
+        Self::on(&self.tasks(), async move {
             log::debug!("{label}: waiting");
             let outcome = self.await.map_err(|error| error.context(&label));
             match &outcome {
@@ -108,7 +111,7 @@ impl<'a, T> Completion<'a, T> {
     #[cfg(not(target_family = "wasm"))]
     pub fn wait(self) -> Result<T> {
         match self.state {
-            State::Ready(result) => Ok(result),
+            State::Ready(result, _) => Ok(result),
             _ => {
                 self.commit();
                 super::executor::blocking(|| commitment::suspending(|| pollster::block_on(self)))
@@ -125,7 +128,7 @@ impl<T: MaybeSend + 'static> Completion<'static, T> {
     /// on threads that no transfer needs, and may [`wait`](Self::wait) too.
     pub fn on_done(self, callback: impl FnOnce(Result<T>) + MaybeSend + 'static) {
         self.commit();
-        self.tasks.clone().spawn_then(self, callback);
+        self.tasks().spawn_then(self, callback);
     }
 }
 
@@ -133,7 +136,7 @@ impl<T> Future for Completion<'_, T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
-        if let Self { state: State::Running(future), tasks, gives_way, commitment } = &mut *self {
+        if let Self { state: State::Running(future, tasks), gives_way, commitment } = &mut *self {
             // A loop over operations that never have to wait would freeze the page. No two polls
             // in a row are put off, since the caller may poll only after long work of its own.
             *gives_way = !(*gives_way && event_loop::is_overdue());
@@ -160,7 +163,7 @@ impl<T> Future for Completion<'_, T> {
             return Poll::Ready(result);
         }
         Poll::Ready(match std::mem::replace(&mut self.state, State::Ended) {
-            State::Ready(result) => Ok(result),
+            State::Ready(result, _) => Ok(result),
             _ => Err(Error::invalid("this completion has ended already")),
         })
     }

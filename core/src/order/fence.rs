@@ -39,7 +39,9 @@ impl Fences {
     }
 
     pub fn retain(&mut self, keep: impl Fn(Fence) -> bool) {
-        self.0.retain(|fence| keep(*fence));
+        if !self.is_empty() {
+            self.0.retain(|fence| keep(*fence));
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Fence> + '_ {

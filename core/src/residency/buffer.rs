@@ -486,7 +486,7 @@ impl Buffer {
     }
 
     /// Does what the last transition has made due, and says whether nothing is left of the buffer.
-    #[inline]
+    #[inline(always)]
     pub(super) fn settle(&mut self, effects: &mut Effects) -> bool {
         if std::mem::take(&mut self.is_watched) {
             effects.push(Effect::Wake(Topic::Buffer(self.key.id)));
@@ -505,8 +505,11 @@ impl Buffer {
         is_gone
     }
 
+    #[inline]
     fn vacate(&mut self, effects: &mut Effects) {
-        if let Err(failure) = self.check() {
+        if !self.is_dropped
+            && let Err(failure) = self.check()
+        {
             self.contents = Contents::Failed(failure);
         }
         if let OnDevice::Ready(Resident { home, uses, .. }) =
@@ -570,6 +573,7 @@ impl Buffer {
         self.store(backup, effects);
     }
 
+    #[inline]
     fn outdate(&mut self, contents: Contents, effects: &mut Effects) {
         self.contents = contents;
         self.served = 0;

@@ -10,7 +10,7 @@ use super::members::Members;
 use super::{Access, Buffer, Effect, Effects, Hold, Key, Pack, Purpose, Topic};
 use crate::memory::{Block, Limits};
 use crate::order::{Fences, Work};
-use crate::policy::{HostPolicy, Id, Move, Policy, Touch};
+use crate::policy::{HostPolicy, Id, Move, Policy, Standing, Touch};
 use crate::shape::Layout;
 
 #[derive(Clone, Copy)]
@@ -258,6 +258,7 @@ impl Table {
     }
 
     /// [Houses](Buffer::house) a buffer that nothing has touched since it was inserted.
+    #[inline(always)]
     pub fn house(
         &mut self,
         key: Key,
@@ -266,8 +267,13 @@ impl Table {
         written: Option<Work>,
         is_written: bool,
     ) {
-        self.buffers[key.id].house(block, uses, written, is_written);
-        self.account(key.id, &Summary::default());
+        let buffer = &mut self.buffers[key.id];
+        buffer.house(block, uses, written, is_written);
+        let size = buffer.size();
+        let after = Summary::of(buffer);
+        let standing =
+            if is_written { buffer.standing(self.settings.pack) } else { Standing::Clean };
+        self.account(key.id, size, &Summary::default(), &after, standing, false);
     }
 
     /// Makes a transition. It keeps all that is derived from the buffer, frees what the change
@@ -280,48 +286,63 @@ impl Table {
         let buffer = &mut self.buffers[key.id];
         let before = Summary::of(buffer);
         let result = change(buffer, &mut self.effects);
-        self.account_for_any(key.id, &before);
+        self.settle_any(key.id, &before);
         result
     }
 
-    /// The same, for the end of the last handle. `house` and this have their own copies of
-    /// `account`, from which the compiler removes what cannot happen to them.
+    /// The same, for the end of the last handle. It has its own copy of `settle`, from which the
+    /// compiler removes what cannot happen to it.
     pub fn abandon(&mut self, key: Key) {
         let buffer = &mut self.buffers[key.id];
         let before = Summary::of(buffer);
         buffer.abandon();
-        self.account(key.id, &before);
+        self.settle(key.id, &before);
     }
 
-    fn account_for_any(&mut self, id: Id, before: &Summary) {
-        self.account(id, before);
+    fn settle_any(&mut self, id: Id, before: &Summary) {
+        self.settle(id, before);
     }
 
     #[inline(always)]
-    fn account(&mut self, id: Id, before: &Summary) {
+    fn settle(&mut self, id: Id, before: &Summary) {
         let buffer = &mut self.buffers[id];
-        let is_gone = buffer.settle(&mut self.effects);
-        let after = if is_gone { Summary::default() } else { Summary::of(buffer) };
+        let size = buffer.size();
+        if buffer.settle(&mut self.effects) {
+            self.account(id, size, before, &Summary::default(), Standing::Absent, false);
+            self.bytes = self.bytes.wrapping_sub(size);
+            self.buffers.remove(id);
+            self.policy.remove(id);
+            return;
+        }
+        let can_leave_host = buffer.host_copy().is_some()
+            && buffer.is_still()
+            && (self.settings.spills || buffer.is_on_device() || buffer.has_cold_backup());
+        let (after, standing) = (Summary::of(buffer), buffer.standing(self.settings.pack));
+        self.account(id, size, before, &after, standing, can_leave_host);
+    }
+
+    #[inline(always)]
+    fn account(
+        &mut self,
+        id: Id,
+        size: u64,
+        before: &Summary,
+        after: &Summary,
+        standing: Standing,
+        can_leave_host: bool,
+    ) {
         self.totals.replace(&before.totals, &after.totals);
-        let class = buffer.size().max(1).ilog2() as usize;
+        let class = size.max(1).ilog2() as usize;
         self.by_size.change(id, class, before.takes_budget, after.takes_budget);
         self.clean.change(id, 0, before.is_clean, after.is_clean);
         self.kept.change(id, 0, before.is_kept, after.is_kept);
         self.retiring +=
             u32::from(before.takes_budget && before.totals.used == 0 && !after.takes_budget);
-        self.policy.set_standing(id, buffer.standing(self.settings.pack));
+        self.policy.set_standing(id, standing);
         if after.is_kept && !before.is_kept {
             self.policy.note_kept(id);
         }
-        let can_leave_host = buffer.host_copy().is_some()
-            && buffer.is_still()
-            && (self.settings.spills || buffer.is_on_device() || buffer.has_cold_backup());
         self.host_policy.set_can_leave(id, can_leave_host);
-        if is_gone {
-            self.bytes = self.bytes.wrapping_sub(buffer.size());
-            self.buffers.remove(id);
-            self.policy.remove(id);
-        }
         self.announce();
     }
 
@@ -529,7 +550,7 @@ impl Table {
         let before = [first, second].map(|key| Summary::of(&self[key]));
         let (a, b) = self.buffers.get2_mut(first.id, second.id).expect("both are alive");
         a.exchange_blocks(b);
-        self.account_for_any(first.id, &before[0]);
-        self.account_for_any(second.id, &before[1]);
+        self.settle_any(first.id, &before[0]);
+        self.settle_any(second.id, &before[1]);
     }
 }

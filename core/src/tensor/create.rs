@@ -97,10 +97,10 @@ impl Device {
             .ok()
             .and_then(|layout| mover::storage_with_free_block(self.mover(), layout));
         match (storage, layout) {
-            (Some(storage), Ok(layout)) => Completion::ready(
-                &self.mover().tasks,
-                wrap(Value::pooled(storage, layout, self.clone())),
-            ),
+            (Some(storage), Ok(layout)) => {
+                let tensor = wrap(Value::pooled(storage, layout, self.clone()));
+                Completion::ready(tensor, |tensor| &tensor.device().mover().tasks)
+            }
             (_, layout) => self.lazily(self.place(layout, Access::Overwrite, wrap)),
         }
     }
