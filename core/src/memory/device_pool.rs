@@ -229,6 +229,7 @@ impl DevicePool {
     }
 
     /// Finds a block that `stream` will write first.
+    #[inline(always)]
     pub fn allocate(&mut self, wanted: Wanted, stream: StreamId, streams: &Streams) -> Allocation {
         let rounding = self.backing.rounding();
         let wanted = Wanted { size: round_down(wanted.size + rounding - 1, rounding), ..wanted };
@@ -242,6 +243,10 @@ impl DevicePool {
             }
             self.backing.give(block, Fences::default());
         }
+        self.search(wanted, stream, streams)
+    }
+
+    fn search(&mut self, wanted: Wanted, stream: StreamId, streams: &Streams) -> Allocation {
         let settled = |(_, uses): &mut (Block, Fences)| uses.iter().all(|f| streams.reached(f));
         while let Some((block, _)) = self.cooling.pop_front_if(settled) {
             self.backing.give(block, Fences::default());
@@ -261,6 +266,7 @@ impl DevicePool {
         }
     }
 
+    #[inline]
     fn hand_out(&mut self, block: Block, uses: Fences) -> Allocation {
         self.live += block.span.size();
         block.span.watcher().inspect(|watcher| watcher.taken(&block.span));
@@ -338,6 +344,7 @@ impl DevicePool {
         self.take(wanted).ok_or(NoRoom::Full)
     }
 
+    #[inline]
     pub fn free(&mut self, block: Block, mut uses: Fences, streams: &Streams) {
         self.live -= block.span.size();
         block.span.watcher().inspect(|watcher| watcher.given_back(&block.span));

@@ -11,9 +11,9 @@ use crate::order::Fences;
 use crate::residency::{Backup, Buffer, Purpose};
 use crate::transfer::Joined;
 
-/// Where downloads have a stream of their own, a batch leaves in parts of so many tensors. Its
-/// bookkeeping takes longer than its copy, and one part's then overlaps with the next one's.
-const PART: usize = 256;
+/// A batch's bookkeeping takes longer than its copy. With cores to spare, it leaves in parts of so
+/// many tensors, so that one part's overlaps with the next one's.
+const PART: usize = 128;
 
 /// A backup, which is made if the storage has none that serves the purpose as well.
 pub(crate) async fn backup(storage: &Storage, purpose: Purpose) -> Result<Backup> {
@@ -72,7 +72,8 @@ pub(crate) async fn host_copies(
             streams.wait(fence).await;
         }
         let mut saves = Saves::new();
-        for part in batch.chunks(if streams.is_single() { batch.len() } else { PART }) {
+        let can_overlap = !streams.is_single() && mover.link.threads > 2;
+        for part in batch.chunks(if can_overlap { PART } else { batch.len() }) {
             let mut table = mover.lock();
             for storage in part.iter().filter(|storage| mover.link.is_small(storage.size)) {
                 let buffer = &table[storage.key];

@@ -36,7 +36,12 @@ fn carry_out(mover: &Arc<Mover>, effects: Effects) -> Saves {
             Effect::Free(block, uses) => mover.pool().free(block, uses, streams),
             Effect::Retire(fixed, uses) => retire(mover, fixed, uses),
             // A source's destructor is the user's.
-            Effect::Discard(backup) => _ = run_user_code("the source", || Ok(backup).map(drop)),
+            Effect::Discard(backup) => {
+                _ = run_user_code("the source", || {
+                    drop(backup);
+                    Ok(())
+                })
+            }
             Effect::Prefetch(hold) => start_prefetch(mover, *hold),
             Effect::Save(holds) => departures = Some(holds),
             Effect::Wake(_) => unreachable!("the waiters are collected under the lock"),

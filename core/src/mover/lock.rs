@@ -128,6 +128,7 @@ impl Mover {
         })
     }
 
+    #[inline]
     pub(super) fn lock(self: &Arc<Self>) -> Locked<'_> {
         self.allow_switch();
         note_table_lock(true);
@@ -198,6 +199,7 @@ impl Mover {
     }
 
     /// Runs the work of a destructor, as a task if the user's code may have been called under a lock.
+    #[inline]
     pub fn outside_user_code(
         self: &Arc<Self>,
         work: impl FnOnce(&Arc<Self>) + MaybeSend + 'static,
@@ -238,6 +240,23 @@ impl Mover {
 
     pub(super) fn spilled(&self) -> u64 {
         self.spill.as_ref().map_or(0, |file| file.live.load(Ordering::Relaxed))
+    }
+
+    /// The usual drop, which frees one block. Whoever finds the room in the table then waits for the
+    /// pool's lock. If there is more to do, this gives the table back.
+    fn unlock_with_free<'a>(
+        &self,
+        mut state: MutexGuard<'a, State>,
+    ) -> Option<MutexGuard<'a, State>> {
+        if let [Effect::Free(..)] = state.table.effects()[..]
+            && let Some(mut pool) = self.pool.try_lock()
+            && let Some(Effect::Free(block, uses)) = state.table.effects().pop()
+        {
+            drop(state);
+            pool.0.free(block, uses, &self.link.streams);
+            return None;
+        }
+        Some(state)
     }
 
     #[inline(never)]
@@ -316,25 +335,15 @@ impl Locked<'_> {
         self.finish().unwrap_or_default()
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self) -> Option<Saves> {
         let mut state = self.state.take()?;
         note_table_lock(false);
-        if state.woken.is_empty() && !state.table.is_traced {
-            let effects = state.table.effects();
-            if effects.is_empty() {
-                return None;
-            }
-            // The usual drop. Whoever finds the room in the table then waits for the pool's lock.
-            if let [Effect::Free(..)] = effects[..]
-                && let Some(mut pool) = self.mover.pool.try_lock()
-                && let Some(Effect::Free(block, uses)) = effects.pop()
-            {
-                drop(state);
-                pool.0.free(block, uses, &self.mover.link.streams);
-                return None;
-            }
+        let is_quiet = state.woken.is_empty() && !state.table.is_traced;
+        if is_quiet && state.table.effects().is_empty() {
+            return None;
         }
+        let state = if is_quiet { self.mover.unlock_with_free(state)? } else { state };
         Some(self.mover.unlock_with_effects(state))
     }
 }
@@ -354,6 +363,7 @@ impl DerefMut for Locked<'_> {
 }
 
 impl Drop for Locked<'_> {
+    #[inline]
     fn drop(&mut self) {
         self.finish();
     }

@@ -99,6 +99,7 @@ pub(super) struct History {
 }
 
 impl History {
+    #[inline]
     pub fn add(&mut self, id: Id) {
         if self.tensors.len() <= id {
             self.tensors.resize(id + 1, Tensor::default());
@@ -117,6 +118,7 @@ impl History {
     }
 
     /// Notes that a tensor has got a block of `bytes` on the device.
+    #[inline]
     pub fn observe_placement(&mut self, id: Id, bytes: u64) {
         let tensor = &mut self.tensors[id];
         if tensor.bytes == 0 && !tensor.lasts {

@@ -501,11 +501,13 @@ impl Buffer {
         let is_gone = self.is_dropped && !self.is_promised;
         if is_gone {
             self.outdate(Contents::Zeros, effects);
+            // No key has this serial.
+            self.key.serial = 0;
         }
         is_gone
     }
 
-    #[inline]
+    #[inline(always)]
     fn vacate(&mut self, effects: &mut Effects) {
         if !self.is_dropped
             && let Err(failure) = self.check()

@@ -2,7 +2,6 @@
 
 use std::ops::Index;
 
-use slab::Slab;
 use smallvec::SmallVec;
 
 use super::hold::Report;
@@ -99,7 +98,9 @@ impl Summary {
 
 pub(crate) struct Table {
     pub(super) settings: Settings,
-    buffers: Slab<Buffer>,
+    buffers: Vec<Buffer>,
+    /// The places of buffers that are gone. A slab would copy each of them in and out.
+    vacant: Vec<Id>,
     serials: u64,
     totals: Totals,
     /// The size of all buffers, wherever they are.
@@ -148,7 +149,8 @@ impl Table {
         policy.set_capacity(limits.effective);
         Self {
             settings,
-            buffers: Slab::new(),
+            buffers: Vec::new(),
+            vacant: Vec::new(),
             serials: 0,
             totals: Totals::default(),
             bytes: 0,
@@ -248,9 +250,12 @@ impl Table {
     #[inline(always)]
     pub fn insert(&mut self, layout: &Layout) -> Key {
         self.serials += 1;
-        let entry = self.buffers.vacant_entry();
-        let key = Key { id: entry.key(), serial: self.serials };
-        let size = entry.insert(Buffer::new(key, layout.clone())).size();
+        let key = Key { id: self.vacant.pop().unwrap_or(self.buffers.len()), serial: self.serials };
+        match self.buffers.get_mut(key.id) {
+            Some(place) => *place = Buffer::new(key, layout.clone()),
+            None => self.buffers.push(Buffer::new(key, layout.clone())),
+        }
+        let size = layout.size();
         self.bytes = self.bytes.wrapping_add(size);
         self.policy.add(key.id, self.limits.rounded(size));
         self.host_policy.add(key.id);
@@ -284,6 +289,7 @@ impl Table {
         change: impl FnOnce(&mut Buffer, &mut Effects) -> R,
     ) -> R {
         let buffer = &mut self.buffers[key.id];
+        assert!(buffer.key() == key, "a buffer that is gone makes no transition");
         let before = Summary::of(buffer);
         let result = change(buffer, &mut self.effects);
         self.settle_any(key.id, &before);
@@ -310,7 +316,7 @@ impl Table {
         if buffer.settle(&mut self.effects) {
             self.account(id, size, before, &Summary::default(), Standing::Absent, false);
             self.bytes = self.bytes.wrapping_sub(size);
-            self.buffers.remove(id);
+            self.vacant.push(id);
             self.policy.remove(id);
             return;
         }
@@ -548,7 +554,7 @@ impl Table {
     /// Gives each of two buffers the other's block. They have the same value, and nobody holds them.
     pub fn exchange_blocks(&mut self, first: Key, second: Key) {
         let before = [first, second].map(|key| Summary::of(&self[key]));
-        let (a, b) = self.buffers.get2_mut(first.id, second.id).expect("both are alive");
+        let [a, b] = self.buffers.get_disjoint_mut([first.id, second.id]).expect("they differ");
         a.exchange_blocks(b);
         self.settle_any(first.id, &before[0]);
         self.settle_any(second.id, &before[1]);

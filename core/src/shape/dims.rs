@@ -65,6 +65,7 @@ impl Shape {
     }
 
     /// The bytes of a tensor with this shape and `dtype`, without padding.
+    #[inline]
     pub fn byte_len_as(&self, dtype: DType) -> u64 {
         (self.element_count() * dtype.bits()).div_ceil(8)
     }

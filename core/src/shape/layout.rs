@@ -17,6 +17,7 @@ impl Layout {
         Ok(Self::of(dtype, shape.into_shape()?))
     }
 
+    #[inline]
     pub fn of(dtype: DType, shape: Shape) -> Self {
         Self { dtype, size: shape.byte_len_as(dtype), shape }
     }

@@ -20,6 +20,7 @@ pub struct Tensor(pub(crate) Arc<Value>);
 impl Tensor {
     layout_accessors!();
 
+    #[inline]
     pub(crate) fn new(value: Value) -> Self {
         Self(Arc::new(value))
     }

@@ -34,7 +34,7 @@ pub(crate) struct Link {
     pub bytes_to_host: AtomicU64,
     pub manager: Arc<dyn TransferManager>,
     pub(super) staging: Staging,
-    pub(super) threads: usize,
+    pub threads: usize,
     pub(super) thread_pool: ThreadPool,
     pub(super) stores: StoreChoice,
 }
