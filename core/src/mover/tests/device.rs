@@ -22,9 +22,11 @@ use crate::{
 
 const ID: PlatformId = PlatformId::new("shuttle");
 
+type Job = Box<dyn FnOnce() + Send>;
+
 /// Work, and the threads that sleep until there is some.
 #[derive(Default)]
-struct Queue(Mutex<(VecDeque<Box<dyn FnOnce() + Send>>, Vec<Waker>)>);
+struct Queue(Mutex<(VecDeque<Job>, Vec<Waker>)>);
 
 impl Queue {
     fn push(&self, work: impl FnOnce() + Send + 'static) {
