@@ -249,3 +249,17 @@ fn each_future_is_dropped_beside_real_threads() {
 fn each_future_is_forgotten_beside_real_threads() {
     on_plain_devices(true);
 }
+
+#[test]
+fn an_upload_ends_although_its_room_is_taken_between_any_two_polls() {
+    let [device, _] = plain_devices(&Options::new().budget(MIB));
+    let bytes: Vec<_> = (0..MIB).map(|index| (index % 251) as u8).collect();
+    let mut upload = device.upload(&bytes, [MIB]);
+    let mut _rival = None;
+    let uploaded = (0..13).find_map(|_| {
+        // It has no backup, so the upload has to wait for its eviction.
+        _rival = Some(device.upload(&vec![1u8; MIB as usize], [MIB]).wait().unwrap());
+        pollster::block_on(poll_once(&mut upload))
+    });
+    assert_eq!(uploaded.expect("it never ends").unwrap().to_bytes().wait().unwrap(), bytes);
+}

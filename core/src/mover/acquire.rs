@@ -46,6 +46,8 @@ pub(crate) async fn acquire(
         let work = |caller| serve(mover.clone(), request.clone(), stream, placed, caller);
         if let Some(holds) = Box::pin(handover.run(mover, work)).await? {
             break holds;
+        } else if request.can_give_way && handover.is_outbid() {
+            break Holds::new(mover, Vec::new());
         }
     };
     holds.occasion = Occasion::Use;
@@ -58,6 +60,16 @@ pub(crate) fn acquire_one(
     stream: StreamId,
 ) -> impl Future<Output = Result<Holds>> {
     acquire(&storage.mover, request(&[(storage, access)]), stream)
+}
+
+/// The same for a write from the host. It holds nothing if others keep taking the room.
+pub(crate) fn acquire_for_upload(
+    storage: &Storage,
+    access: Access,
+) -> impl Future<Output = Result<Holds>> {
+    let mut request = request(&[(storage, access)]);
+    request.can_give_way = true;
+    acquire(&storage.mover, request, storage.mover.link.streams.upload)
 }
 
 enum Attempt {

@@ -15,6 +15,9 @@ use crate::portable::MaybeSend;
 
 /// How long a task keeps what it has got for the caller, at first.
 const GRACE: Duration = Duration::from_millis(5);
+/// Others may take the room that a caller waits for, while it is not polled. After so many
+/// attempts, work that the host can do is done there.
+pub(super) const MAX_ATTEMPTS: u32 = 8;
 
 /// One caller's attempts. Each waits twice as long as the last, for an executor that is slow to wake.
 #[derive(Default)]
@@ -23,6 +26,10 @@ pub(super) struct Handover {
 }
 
 impl Handover {
+    pub fn is_outbid(&self) -> bool {
+        self.attempts >= MAX_ATTEMPTS
+    }
+
     /// Starts `work`, which can tell whether the caller is still there. If it has to wait, a task takes
     /// it over, and drops its result unless the caller comes for it in time. Then this returns `None`.
     pub async fn run<T: MaybeSend + 'static, F>(

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
+use super::handover::MAX_ATTEMPTS;
 use super::holds::Holds;
 use super::lock::Waiting;
 use super::storage::Storage;
@@ -11,10 +12,6 @@ use crate::error::Error;
 use crate::memory::{Allocation, Block, Wanted};
 use crate::order::{Fences, StreamId};
 use crate::residency::Access;
-
-/// Others may take the regions that a load waits for, while it is not polled. After so many, it
-/// goes to the host.
-const MAX_VERDICTS: usize = 8;
 
 /// The pool has no block of `size` bytes, although the budget has room. `refusal` is the driver's.
 pub(super) struct NoBlock {
@@ -100,7 +97,7 @@ impl Drop for Placement<'_> {
 pub(crate) async fn place_if_free(storage: &Storage) -> bool {
     let mover = &storage.mover;
     mover.lock().note_load(storage.key);
-    for _ in 0..MAX_VERDICTS {
+    for _ in 0..MAX_ATTEMPTS {
         let hold = {
             let mut table = mover.lock();
             table.can_spare(storage.size).then(|| table.hold(storage.key, Access::Overwrite))

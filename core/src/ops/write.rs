@@ -84,6 +84,7 @@ async fn write_aligned(storage: &Storage, offset: u64, len: u64, input: Input<'_
     let link = &storage.mover.link;
     let mut access = if len == storage.size { Access::Overwrite } else { Access::Update };
     let mut progress = UploadProgress::default();
+    let mut is_outbid = false;
     while progress.done < len {
         let range = offset..offset + len;
         if let Some(batch) =
@@ -92,10 +93,10 @@ async fn write_aligned(storage: &Storage, offset: u64, len: u64, input: Input<'_
             batch?;
             access = Access::Update;
             progress.stall = None;
-        } else if !storage.can_be_on_device() {
+        } else if !storage.can_be_on_device() || (is_outbid && !storage.is_on_device()) {
             return Box::pin(write_anew(storage, offset..offset + len, input)).await;
         } else {
-            let mut holds = match mover::acquire_one(storage, access, link.streams.upload).await {
+            let mut holds = match mover::acquire_for_upload(storage, access).await {
                 // The budget was lowered just now.
                 Err(error) if error.shortage().is_some_and(|it| it.requested > it.capacity) => {
                     continue;
@@ -103,7 +104,10 @@ async fn write_aligned(storage: &Storage, offset: u64, len: u64, input: Input<'_
                 holds => holds?,
             };
             holds.occasion = Occasion::Upload;
-            let hold = &mut holds.items[0];
+            let Some(hold) = holds.items.first_mut() else {
+                is_outbid = true;
+                continue;
+            };
             let room = hold.block().part(offset, len.next_multiple_of(COPY_ALIGNMENT));
             progress.written = hold.written.clone();
             let batch = link.upload(input, &room, len, &hold.uses, &mut progress);

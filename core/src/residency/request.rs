@@ -20,6 +20,8 @@ pub(crate) struct Request {
     /// Sorted, with no key twice.
     needs: SmallVec<[(Key, Access); 4]>,
     kind: Kind,
+    /// Its work can be done on the host, if others keep taking the room.
+    pub can_give_way: bool,
 }
 
 /// What an attempt has come to.
@@ -45,7 +47,7 @@ impl Request {
             }
             key == earlier
         });
-        Self { needs, kind: Kind::Operation }
+        Self { needs, kind: Kind::Operation, can_give_way: false }
     }
 
     pub fn for_promiser(self) -> Self {
