@@ -258,7 +258,7 @@ fn an_upload_ends_although_its_room_is_taken_between_any_two_polls() {
     let mut _rival = None;
     let uploaded = (0..13).find_map(|_| {
         // It has no backup, so the upload has to wait for its eviction.
-        _rival = Some(device.upload(&vec![1u8; MIB as usize], [MIB]).wait().unwrap());
+        _rival = Some(device.upload(vec![1u8; MIB as usize], [MIB]).wait().unwrap());
         pollster::block_on(poll_once(&mut upload))
     });
     assert_eq!(uploaded.expect("it never ends").unwrap().to_bytes().wait().unwrap(), bytes);
