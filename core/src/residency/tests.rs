@@ -337,13 +337,37 @@ fn run(steps: &[u64], failing: Option<u32>) -> u32 {
     world.moves
 }
 
+fn run_with_each_failure(steps: &[u64]) {
+    for failing in 1..=run(steps, None) {
+        run(steps, Some(failing));
+    }
+}
+
+/// The random programs find this one only now and then.
+#[test]
+fn the_backup_of_a_leased_buffer_does_not_let_a_request_exceed_the_budget() {
+    run_with_each_failure(&[
+        16725770423497126783,
+        8129954086310570694,
+        15997488636430929492,
+        18409759040629509499,
+        14921684570327959023,
+        5676468970586330018,
+        8274784544234579167,
+        18030734336329548709,
+        5548357234207393267,
+        9067700589782649248,
+        4434108355643017935,
+        12309251274185397947,
+        3941817339722965724,
+    ]);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn the_invariants_hold_whichever_move_fails(steps in prop::collection::vec(any::<u64>().no_shrink(), 0..60)) {
-        for failing in 1..=run(&steps, None) {
-            run(&steps, Some(failing));
-        }
+        run_with_each_failure(&steps);
     }
 }
