@@ -82,7 +82,13 @@ fn devices_accounts_for_every_platform() {
 
 #[test]
 fn conform_reports_each_case() {
-    let report = report(&["conform", "--device", "cpu", "--no-pooling"], &[]);
+    let output = run(&["conform", "--device", "cpu", "--no-pooling", "--json"], &[]);
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    // The whole report is too long for a log to show which case it was.
+    for case in report["cases"].as_array().unwrap() {
+        assert_ne!(case["outcome"], "failed", "{case}");
+    }
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let counted = report["passed"].as_u64().unwrap() + report["unsupported"].as_u64().unwrap();
     assert_eq!(counted, report["cases"].as_array().unwrap().len() as u64);
     assert_eq!((&report["failed"], &report["cases"][0]["outcome"]), (&json!(0), &json!("passed")));

@@ -40,11 +40,13 @@ pub(crate) fn relieve_host(
         };
         let buffer = table.by_id(id);
         let key = buffer.key();
+        // A buffer that is going needs its copy to go.
         let has_sound_block = buffer.is_on_device()
+            && !buffer.is_going()
             && is_device_alive
             && buffer.last_write().is_none_or(|work| work.has_ended() && work.check().is_ok());
         match buffer.host_copy().filter(|copy| !copy.is_shared()) {
-            Some(_) if buffer.has_cold_backup() || has_sound_block => {
+            Some(_) if buffer.has_cold_backup() || has_sound_block || buffer.is_dropped() => {
                 table.update(key, |buffer, effects| buffer.drop_host_copy(effects));
                 return Relief::Again;
             }

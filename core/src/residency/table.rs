@@ -320,8 +320,9 @@ impl Table {
             self.policy.remove(id);
             return;
         }
+        // A departure may be queued behind the very search that needs its old copy's room.
         let can_leave_host = buffer.host_copy().is_some()
-            && buffer.is_still()
+            && (buffer.is_still() || buffer.is_leaving())
             && (self.settings.spills || buffer.is_on_device() || buffer.has_cold_backup());
         let (after, standing) = (Summary::of(buffer), buffer.standing(self.settings.pack));
         self.account(id, size, before, &after, standing, can_leave_host);

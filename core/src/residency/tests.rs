@@ -261,6 +261,21 @@ impl World {
         self.values.push((key, value));
     }
 
+    /// One step of a search for room, behind which all departures are queued.
+    fn relieve_host(&mut self) {
+        let queued = self.table.totals().departures;
+        match relieve_host(&mut self.table, None, &mut 0, queued, true) {
+            Relief::Spill(key, copy, _) if self.move_works() => {
+                let spilled = Backup::Source(Arc::new(Source(value_of(&copy))));
+                let block = copy.host_block().unwrap();
+                assert!(self.table.get(key).is_some(), "the mover would spill it for ever");
+                self.table.update(key, |it, effects| it.replace_host_copy(block, spilled, effects));
+            }
+            Relief::Nothing => assert_eq!(self.host.live(), 0, "what can be spilled has stayed"),
+            _ => {}
+        }
+    }
+
     fn step(&mut self, seed: u64) {
         self.random.seed(seed);
         if self.values.len() < 5 {
@@ -300,17 +315,12 @@ impl World {
             9 if buffer.is_still() && buffer.needs_saving() => {
                 self.table.depart(key, Purpose::Backup)
             }
+            9 if buffer.is_still() && buffer.is_movable() && buffer.host_copy().is_some() => {
+                self.table.depart(key, Purpose::Repacking)
+            }
             10 => self.table.update(key, |buffer, _| buffer.set_kept(seed.is_multiple_of(3))),
             11 => self.table.update(key, |buffer, _| _ = buffer.fall_asleep()),
-            12 => match relieve_host(&mut self.table, None, &mut 0, 0, true) {
-                Relief::Spill(key, copy, _) if self.move_works() => {
-                    let spilled = Backup::Source(Arc::new(Source(value_of(&copy))));
-                    let block = copy.host_block().unwrap();
-                    self.table
-                        .update(key, |it, effects| it.replace_host_copy(block, spilled, effects));
-                }
-                _ => {}
-            },
+            12 => self.relieve_host(),
             13 if !self.pending.is_empty() => self.end_one(),
             _ => _ = self.operate(&[(key, Access::Read), (other, Access::Read)]),
         }
@@ -361,6 +371,29 @@ fn the_backup_of_a_leased_buffer_does_not_let_a_request_exceed_the_budget() {
         12309251274185397947,
         3941817339722965724,
     ]);
+}
+
+#[test]
+fn the_host_copy_of_a_buffer_that_waits_to_be_repacked_can_leave() {
+    for is_dropped in [false, true] {
+        let mut world = World::new(None);
+        world.add();
+        let key = world.values[0].0;
+        world.operate(&[(key, Access::Overwrite)]);
+        world.table.depart(key, Purpose::Backup);
+        world.unlock();
+        world.end_one();
+        world.table.depart(key, Purpose::Repacking);
+        if is_dropped {
+            world.values.clear();
+            world.table.abandon(key);
+        }
+        world.unlock();
+        world.relieve_host();
+        world.unlock();
+        assert_eq!(world.host.live(), 0);
+        assert!(is_dropped || world.table[key].has_backup(), "it could no longer leave the device");
+    }
 }
 
 proptest! {
