@@ -16,6 +16,8 @@ cases![
     a_packed_tensor_can_be_written_and_shared,
     #[cfg(not(target_family = "wasm"))]
     a_packed_tensor_can_be_spilled,
+    #[cfg(not(target_family = "wasm"))]
+    with_a_spill_file_nothing_is_refused_for_room,
     auto_packs_only_where_the_device_says_it_is_faster,
 ];
 
@@ -191,6 +193,39 @@ async fn a_packed_tensor_can_be_spilled(subject: &Subject) -> Verdict {
         device.stats()
     );
     Ok(())
+}
+
+/// Random programs accept any refusal. Here nothing is leased or shared, so none is ever due.
+#[cfg(not(target_family = "wasm"))]
+async fn with_a_spill_file_nothing_is_refused_for_room(subject: &Subject) -> Verdict {
+    const SIZE: u64 = 128 * KIB;
+    let options = super::tiers::spilling(3 * SIZE, 6 * SIZE).pack(Pack::On);
+    let device = subject.open_with(options).await?;
+    let mut tensors = load_weights(&device, 8, SIZE).await?;
+    let mut random = fastrand::Rng::with_seed(1);
+    for round in 0..60 {
+        device.set_host_budget(random.u64(2..12) * SIZE).await?;
+        device.set_budget(random.u64(1..6) * SIZE).await?;
+        for _ in 0..random.u8(1..4) {
+            pass(&device, &tensors).await?;
+        }
+        // Each of these meets the moves that the loop has left under way.
+        let index = random.usize(..tensors.len());
+        let (tensor, bytes) = &mut tensors[index];
+        match random.u8(..6) {
+            0 => same_bytes(tensor.to_host().await?.as_bytes(), bytes)?,
+            1 => {
+                *bytes = weights(SIZE, round);
+                *tensor = upload(&device, bytes, DType::BF16).await?;
+            }
+            2 => drop(tensor.evict()),
+            3 => drop(tensor.prefetch()),
+            4 => device.set_budget(SIZE).await?,
+            _ => {}
+        }
+        device.set_host_budget(random.u64(..2) * SIZE).await?;
+    }
+    pass(&device, &tensors).await.map(drop)
 }
 
 async fn auto_packs_only_where_the_device_says_it_is_faster(subject: &Subject) -> Verdict {
