@@ -114,8 +114,10 @@ async fn a_hint_is_no_handle_and_loses_no_write(subject: &Subject) -> Verdict {
     let device = subject.open().await?;
     let (mut tensor, mut model) = noisy(&device, MIB, 1).await?;
     let mut random = fastrand::Rng::with_seed(1);
+    // A hint holds the buffer until it ends, and hints do not end in order.
+    let mut hints = Vec::new();
     for round in 0..200 {
-        drop(if random.bool() { tensor.evict() } else { tensor.prefetch() });
+        hints.push(if random.bool() { tensor.evict() } else { tensor.prefetch() });
         let mut writable =
             tensor.try_into_mut().map_err(|_| failure("a hint counts as a handle"))?;
         let patch = noise(random.u64(1..MIB / 2), round);
@@ -128,7 +130,7 @@ async fn a_hint_is_no_handle_and_loses_no_write(subject: &Subject) -> Verdict {
         }
     }
     holds(&tensor, &model).await?;
-    let hints = [tensor.evict(), tensor.prefetch()];
+    hints.extend([tensor.evict(), tensor.prefetch()]);
     drop(tensor);
     for hint in hints {
         hint.await?;
