@@ -23,7 +23,9 @@ fn open_files(process: &str, folder: &Path) -> Vec<File> {
     let descriptors = fs::read_dir(format!("/proc/{process}/fd")).unwrap();
     let paths = descriptors.map(|entry| entry.unwrap().path());
     let inside = paths.filter(|path| fs::read_link(path).is_ok_and(|to| to.starts_with(folder)));
-    inside.map(|path| File::options().read(true).write(true).open(path).unwrap()).collect()
+    // List before opening, or a descriptor opened here takes a listed number and is counted too.
+    let inside: Vec<_> = inside.collect();
+    inside.iter().map(|path| File::options().read(true).write(true).open(path).unwrap()).collect()
 }
 
 fn eight_tensors(device: &Device) -> Vec<(Tensor, Vec<u8>)> {
@@ -42,7 +44,8 @@ fn it_is_private_and_nameless_and_gives_its_space_back() {
     let folder = tempfile::tempdir().unwrap();
     let device = open(folder.path());
     let tensors = eight_tensors(&device);
-    let [file] = &open_files("self", folder.path())[..] else { panic!("not one file") };
+    let files = open_files("self", folder.path());
+    let [file] = &files[..] else { panic!("not one file: {files:?}") };
     let metadata = file.metadata().unwrap();
     assert_eq!((metadata.mode() & 0o777, metadata.nlink()), (0o600, 0));
     assert!(metadata.len() >= 4 * MIB);
