@@ -141,6 +141,8 @@ impl Shadows {
         let enough = enough.max(LEAST_MISSES * view.records[id].size);
         let settles = terms.settles && view.cursor.is_some();
         let most = if settles && self.leader == 0 { enough / SETTLING } else { u64::MAX };
+        // A plan has often lost the lead before its cycle was known, so one better iteration will do.
+        let returns = settles && counts_whole && self.all[0].cost < leaders;
         for shadow in &mut self.all {
             let cost = std::mem::take(&mut shadow.cost);
             let saved = (shadow.saved + leaders).saturating_sub(cost + cost / HANDICAP);
@@ -150,6 +152,9 @@ impl Shadows {
         }
         if settles {
             self.all[0].deficit = 0;
+        }
+        if returns {
+            return Some(self.all[0].order);
         }
         let lead = |shadow: &Shadow| shadow.saved.saturating_sub(shadow.deficit);
         let best = self.all.iter().rev().max_by_key(|shadow| lead(shadow))?;

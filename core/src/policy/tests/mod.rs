@@ -104,6 +104,16 @@ fn adam_moves_little_more_than_the_least_possible() {
 }
 
 #[test]
+fn training_is_settled_by_its_fourth_step_whichever_order_its_first_has_favoured() {
+    for layers in [48, 96, 192] {
+        let moved =
+            |steps| with_policy(&traces::adam_tensor_by_tensor(layers, steps), true).total();
+        let [fourth, late] = [4, 40].map(|step| moved(step) - moved(step - 1));
+        assert!(fourth <= late, "{layers} layers: {fourth} against {late}");
+    }
+}
+
+#[test]
 fn an_upload_counts_once_however_often_it_had_to_pause() {
     let victims = |pauses: usize| {
         let mut policy = Policy::new(false);

@@ -359,3 +359,19 @@ impl Adam {
         (trace, least)
     }
 }
+
+/// The same training with each tensor in an operation of its own, and no activations.
+pub fn adam_tensor_by_tensor(layers: usize, steps: usize) -> Trace {
+    use Touch::{Read, Update};
+    let mut trace =
+        Trace { room: 4 * layers as u64 * SIZE / 3, sizes: Vec::new(), steps: Vec::new() };
+    let layers: Vec<[Id; 4]> = (0..layers).map(|_| [SIZE; 4].map(|size| trace.add(size))).collect();
+    for _ in 0..steps {
+        let forward = layers.iter().map(|&[w, ..]| (w, Read));
+        let backward = layers.iter().rev().flat_map(|&[w, g, ..]| [(w, Read), (g, Update)]);
+        let update = |&[w, g, m, v]: &[Id; 4]| [(g, Read), (m, Update), (v, Update), (w, Update)];
+        let touches = forward.chain(backward).chain(layers.iter().flat_map(update));
+        touches.for_each(|touch| trace.run([touch]));
+    }
+    trace.loaded()
+}
