@@ -39,10 +39,12 @@ fn a_download_waits_for_the_write_and_holds_up_no_other() {
 #[test]
 fn work_on_the_device_waits_for_the_upload_and_the_source_may_change() {
     let rig = Rig::new(Options::new());
-    let mut source = noise(MIB, 1);
-    let original = noise(MIB, 1);
+    // Four of the smallest chunks. A longer upload may have to wait for the DMA that is held here.
+    let size = 512 * KIB;
+    let mut source = noise(size, 1);
+    let original = noise(size, 1);
     let gate = rig.hold(Call::ToDevice);
-    let tensor = rig.device.upload(&source, [MIB]).wait().unwrap();
+    let tensor = rig.device.upload(&source, [size]).wait().unwrap();
     source.fill(0);
     let copy = tensor.copy().wait().unwrap().freeze();
     assert_waits(&mut copy.ready());
