@@ -196,6 +196,34 @@ class Torch(Peer):
 
         return self.sample(once)
 
+    def swap_blocks(self) -> list[float]:
+        model = self.words.reshape(-1, 4096).copy()
+        cache, count, random = self.up(model), len(model) // 16, np.random.default_rng(0)
+
+        def once(_: int) -> float:
+            old, new = random.permutation(len(model))[: 2 * count].reshape(2, count)
+            host, out = self.timed(lambda: self.pooled(cache.index_select(0, self.up(old))))
+            back = self.timed(lambda: cache.index_copy_(0, self.up(new), self.send(host)))[1]
+            model[new] = model[old]
+            verify(self.fetch([cache]), model)
+            return float(model[old].nbytes / max(out, back) / 1e9)
+
+        return self.sample(once)
+
+    def upload_columns(self) -> list[float]:
+        shard = self.host.view(self.torch.bfloat16).reshape(-1, 8192)[:, 1024:2048]
+        return self.arriving(
+            self.words.reshape(-1, 4096)[:, 512:1024],
+            lambda: [self.send(self.pooled(shard)).view(self.torch.int32)],
+        )
+
+    def transpose(self) -> list[float]:
+        side = 1 << ((self.size // 4).bit_length() - 1) // 2
+        halves = self.words.view(np.int16)[: side * side].reshape(side, side)
+        expected = self.torch.from_numpy(halves).t().contiguous().numpy()
+        matrix = self.up(halves).view(self.torch.bfloat16)
+        return self.arriving(expected, lambda: [matrix.t().contiguous().view(self.torch.int16)])
+
     def offload_pass(self) -> list[float]:
         from accelerate import dispatch_model
 
@@ -295,6 +323,9 @@ CASES = [
     Case("round_trip", "torch", Torch.round_trip, "us"),
     Case("alloc_free", "torch", Torch.alloc_free, "ns"),
     Case("launch", "torch", Torch.launch, "us"),
+    Case("swap_blocks", "torch pin_memory", Torch.swap_blocks),
+    Case("upload_columns", "torch pin_memory", Torch.upload_columns),
+    Case("transpose", "torch", Torch.transpose),
     Case("offload_pass", "accelerate", Torch.offload_pass, needs_cuda=True),
     Case("upload", "jax", Jax.upload),
     Case("download_new", "jax", Jax.download_new),
@@ -319,13 +350,13 @@ def measure(case: Case, settings: tuple[str, int, Path, float]) -> tuple[str, li
     return peer.device_name, case.row(peer)
 
 
-def run(device: str, size: int, folder: Path, deadline: float) -> dict[str, Any]:
+def run(cases: list[Case], device: str, size: int, folder: Path, deadline: float) -> dict[str, Any]:
     """Gives each library a process of its own, so that a crash or a hang is only a failed row."""
     versions = {p: found.version for p in PACKAGES for found in metadata.distributions(name=p)}
     report: dict[str, Any] = {"device_name": "", "versions": versions}
     report |= {"rows": [], "failed": [], "skipped": []}
     start = functools.cache(lambda _: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-    for case in CASES:
+    for case in cases:
         row = {"name": case.name, "peer": case.peer}
         if case.needs_cuda and device != "cuda":
             report["skipped"].append(row | {"reason": "needs CUDA"})
@@ -348,6 +379,7 @@ def run(device: str, size: int, folder: Path, deadline: float) -> dict[str, Any]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help="the rows to measure (default: all)")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--size", type=int, default=1024, metavar="MIB", help="of a large transfer")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
@@ -355,9 +387,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.size < 1:
         parser.error("--size must be at least 1")
+    if unknown := set(arguments.rows) - {case.name for case in CASES}:
+        parser.error(f"there are no rows {sorted(unknown)}")
+    cases = [case for case in CASES if not arguments.rows or case.name in arguments.rows]
     with tempfile.TemporaryDirectory() as folder:
         deadline = time.monotonic() + arguments.seconds
-        report = run(arguments.device, arguments.size * MIB, Path(folder), deadline)
+        report = run(cases, arguments.device, arguments.size * MIB, Path(folder), deadline)
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:

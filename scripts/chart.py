@@ -46,7 +46,9 @@ class Group:
 
 
 def rates(report: Json) -> list[Json]:
-    return [row for row in report["rows"] if row["unit"] == "GB/s" and row["name"] != "checksum"]
+    """Those that cross the link. The others would dwarf them."""
+    rows = [row for row in report["rows"] if row["unit"] == "GB/s"]
+    return [row for row in rows if row["name"] not in ("checksum", "transpose")]
 
 
 def collect(benches: list[Json], peers: list[Json]) -> list[Group]:

@@ -115,7 +115,10 @@ def with_numpy(ferry: Ferry) -> int:
     array = np.arange(24, dtype=np.float32).reshape(4, 6).copy()
     watch, back = weakref.ref(array), np.from_dlpack(ferry.give(ferry.take(array[1:]), False))
     check(np.shares_memory(array, back) and back.flags.writeable, "a round trip copies nothing")
-    check(ferry.take(array.T) is None and ferry.take(array[:, ::2]) is None, "strides are refused")
+    for part in (array.T, array[::-1, 1::2], np.broadcast_to(array[1], (3, 6))):
+        check(ferry.checksum(tensor := ferry.take(part)) == crc32c(part.tobytes()), part)
+        ferry.drop(tensor)
+    del part
     frozen = array.copy()
     frozen.flags.writeable = False
     copy = np.from_dlpack(ferry.give(ferry.take(frozen), False))
@@ -149,6 +152,12 @@ def with_torch(ferry: Ferry, torch: Any) -> int:
             check((back.dtype, back.shape, back.is_cuda) == (dtype, theirs.shape, True), dtype)
             check(bytes_of(back) == bytes_of(theirs), dtype)
             count += 1
+        whole = torch.randint(0, 100, (7, 33, 21)).float().to(dtype).cuda()
+        for theirs in (whole.permute(0, 2, 1), whole[1:, 1::3, 3], whole[1, 1].expand(5, 21)):
+            back = torch.from_dlpack(ferry.give(ferry.take(theirs), True))
+            check(bytes_of(back) == bytes_of(theirs.contiguous()), (dtype, theirs.stride()))
+            count += 1
+    del whole
     back = torch.from_dlpack(ferry.give(ferry.take(theirs := torch.ones(8).cuda()), False))
     check(back.data_ptr() == theirs.data_ptr(), "a round trip copies nothing")
 

@@ -61,7 +61,7 @@ pub use tensorferry_core::{
     Direction, Element, Error, ErrorKind, GIB, Holder, HostGuard, HostSlice, HostTensor, IntoGrid,
     IntoShape, KIB, Kernel, Launch, LaunchArgument, LaunchContext, Lease, Loan, MAX_TREE_DEPTH,
     MIB, MaybeSend, MaybeSync, MemoryInfo, Options, Pack, Parameter, PlatformId, ReadAt, Readable,
-    Registry, Result, Scalar, ScalarSlot, Selector, Shape, Shortage, Side, Slot, Stats,
+    Registry, Result, Scalar, ScalarSlot, Selection, Selector, Shape, Shortage, Side, Slot, Stats,
     StepBuilder, Survey, Tensor, TensorMut, Trace, Tree, Tuple, TupleElement, Unavailable,
     Variable, VariableSlot, backend, bf16, crc32c, crc32c_combine, f16, transfer,
 };

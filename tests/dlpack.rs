@@ -87,6 +87,15 @@ fn memory_is_shared_where_it_can_be_and_else_copied() {
 }
 
 #[test]
+fn a_strided_tensor_is_copied() {
+    let read: fn(&Tensor) -> Vec<u32> = |tensor| tensor.to_vec().wait().unwrap();
+    assert_eq!(import(|f| f.steps = [1, 2], read).unwrap(), [1, 3, 5, 2, 4, 6]);
+    assert_eq!(import(|f| f.steps = [0, 2], read).unwrap(), [1, 3, 5, 1, 3, 5]);
+    let mirrored = |f: &mut Foreign| (f.steps, f.byte_offset) = ([3, -1], 8);
+    assert_eq!(import(mirrored, read).unwrap(), [3, 2, 1, 6, 5, 4]);
+}
+
+#[test]
 fn a_bad_description_is_refused_with_its_cause() {
     use ErrorKind::{InvalidInput, Unsupported};
     let refused = |change, kind, why| drop(assert_fails(import(change, |_| ()), kind, &[why]));
@@ -95,7 +104,8 @@ fn a_bad_description_is_refused_with_its_cause() {
     refused(|f| f.dtype.1 = 4, Unsupported, "4 lanes");
     refused(|f| f.dtype.0 = [3, 64], Unsupported, "code 3");
     refused(|f| (f.dtype.0, f.flags) = ([17, 4], 4), Unsupported, "padded");
-    refused(|f| f.steps = [1, 2], Unsupported, "contiguous");
+    refused(|f| f.steps = [i64::MIN, 2], InvalidInput, "strides overflow");
+    refused(|f| (f.dtype.0, f.steps) = ([17, 4], [1, 2]), InvalidInput, "split a byte");
     refused(|f| f.rank = -1, InvalidInput, "rank");
     refused(|f| f.rank = 65, InvalidInput, "rank");
     refused(|f| f.shape = null_mut(), InvalidInput, "shape is null");

@@ -6,7 +6,7 @@
 //! the job runs.
 
 use tensorferry_core::__private::pack;
-use tensorferry_core::backend::{Argument, Span, run_user_code};
+use tensorferry_core::backend::{Argument, Span, StridedCopy, run_user_code};
 use tensorferry_core::{MaybeSend, Result, crc32c};
 
 use crate::Source;
@@ -29,6 +29,11 @@ pub(crate) unsafe fn copy(pairs: Vec<(Span, Span)>) -> Box<dyn Job> {
             unsafe { dst.host_bytes_mut().copy_from_slice(src.host_bytes()) };
         }
     })
+}
+
+pub(crate) unsafe fn copy_strided(src: Span, dst: Span, copy: StridedCopy) -> Box<dyn Job> {
+    // SAFETY: the caller's promise.
+    infallible(move || unsafe { copy.run_on_host(src.host_bytes(), dst.host_bytes_mut()) })
 }
 
 pub(crate) unsafe fn zero(dst: Span) -> Box<dyn Job> {

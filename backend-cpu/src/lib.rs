@@ -80,6 +80,7 @@ impl Executor for CpuExecutor {
         let mut capabilities = Capabilities::default();
         capabilities.separate_streams = HAS_THREADS;
         capabilities.checksum = true;
+        capabilities.strided_copies = true;
         capabilities.addresses = true;
         capabilities.packing = true;
         capabilities.shares_host_memory = true;

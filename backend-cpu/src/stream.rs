@@ -5,7 +5,7 @@ use std::thread::JoinHandle;
 use tensorferry_core::__private::pack;
 use tensorferry_core::Result;
 use tensorferry_core::backend::{
-    Argument, Event, Executor, Instant, Program, Signal, Span, Stream, Timestamp,
+    Argument, Event, Executor, Instant, Program, Signal, Span, Stream, StridedCopy, Timestamp,
 };
 
 use crate::Source;
@@ -74,6 +74,11 @@ unsafe impl Stream for CpuStream {
     unsafe fn copy_on_device(&mut self, src: &Span, dst: &Span) -> Result<()> {
         // SAFETY: the same contract.
         unsafe { self.copy(src, dst) }
+    }
+
+    unsafe fn copy_strided(&mut self, src: &Span, dst: &Span, copy: &StridedCopy) -> Result<()> {
+        // SAFETY: as in `copy`.
+        self.queue(unsafe { jobs::copy_strided(src.clone(), dst.clone(), copy.clone()) })
     }
 
     unsafe fn zero(&mut self, dst: &Span) -> Result<()> {

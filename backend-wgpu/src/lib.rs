@@ -63,6 +63,7 @@ impl Executor for WgpuExecutor {
     fn capabilities(&self) -> Capabilities {
         let mut capabilities = Capabilities::default();
         capabilities.checksum = true;
+        capabilities.strided_copies = true;
         capabilities.lends_whole_regions = true;
         capabilities.shares_host_memory =
             self.0.is_software() || self.0.device_type == wgpu::DeviceType::IntegratedGpu;

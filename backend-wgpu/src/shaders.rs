@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tensorferry_core::__private::CrcPlan;
-use tensorferry_core::backend::{ALIGNMENT, Span};
+use tensorferry_core::backend::{ALIGNMENT, Span, StridedCopy};
 use tensorferry_core::{GIB, Result};
 use wgpu::{BufferUsages, CommandEncoder, ComputePipeline};
 
@@ -14,24 +14,36 @@ const THREADS: u64 = 256;
 /// With this many groups, a piece stays far below the 65,535 loop iterations that Mesa allows.
 const MAX_GROUPS: u64 = 1024;
 const LARGEST_PIECE: u64 = GIB;
+/// A strided copy has more loops within each iteration, so it takes fewer elements at once.
+const MAX_ELEMENTS: u64 = 1 << 26;
+const MAX_STRIDED_GROUPS: u64 = 8192;
+/// As many as the 16 KiB of a uniform hold.
+const MAX_STARTS: usize = 2000;
+const TILE: u64 = 64;
 
 /// A shader with two storage bindings and a uniform, compiled on first use.
 struct Shader {
     source: &'static str,
+    entry: &'static str,
     pipeline: Option<ComputePipeline>,
 }
 
 pub(crate) struct Shaders {
     copy: Shader,
     crc32c: Shader,
+    elements: Shader,
+    tiles: Shader,
 }
 
 impl Shaders {
     pub fn new() -> Self {
-        let shader = |source| Shader { source, pipeline: None };
+        let shader = |source, entry| Shader { source, entry, pipeline: None };
+        let strided = include_str!("shaders/strided.wgsl");
         Self {
-            copy: shader(include_str!("shaders/copy.wgsl")),
-            crc32c: shader(include_str!("shaders/crc32c.wgsl")),
+            copy: shader(include_str!("shaders/copy.wgsl"), "main"),
+            crc32c: shader(include_str!("shaders/crc32c.wgsl"), "main"),
+            elements: shader(strided, "elements"),
+            tiles: shader(strided, "tiles"),
         }
     }
 
@@ -56,6 +68,53 @@ impl Shaders {
                 &parameters,
                 groups,
             )?;
+        }
+        Ok(())
+    }
+
+    pub fn copy_strided(
+        &mut self,
+        context: &Context,
+        encoder: &mut CommandEncoder,
+        spans: [&Span; 2],
+        copy: &StridedCopy,
+    ) -> Result<()> {
+        let too_large = |copy: &StridedCopy| {
+            let at_once = copy.starts.len().min(MAX_STARTS) as u64 * copy.box_len();
+            let is_unbindable = |&side: &usize| {
+                let extent = copy.extent(side);
+                extent.end - extent.start > largest_piece(context)
+            };
+            (0..2).find(is_unbindable).or((at_once > MAX_ELEMENTS).then_some(1))
+        };
+        for copy in copy.clone().split(too_large) {
+            let extents = [0, 1].map(|side| copy.extent(side));
+            let [src, dst] = [0, 1]
+                .map(|it| spans[it].part(extents[it].start, extents[it].end - extents[it].start));
+            let first = [src.offset(), dst.offset()].map(|offset| offset % ALIGNMENT);
+            let in_binding = |start: &[u64; 2]| {
+                [0, 1].map(|it| (start[it] - extents[it].start + first[it]) as u32)
+            };
+            let starts: Vec<_> = copy.starts.iter().map(in_binding).collect();
+            let pack = elements_per_word(&copy, &starts);
+            // A tile holds words.
+            let is_tiled = copy.is_transpose() && (copy.is_cast() || copy.widths()[0] <= 4);
+            let (shader, per_box, per_group) = match is_tiled {
+                true => (&mut self.tiles, copy.tiles(TILE), 1),
+                false => (&mut self.elements, copy.box_len() / pack, THREADS),
+            };
+            for starts in starts.chunks(MAX_STARTS) {
+                let count = starts.len() as u64 * per_box;
+                let parameters = describe(&copy, starts, count, pack);
+                let groups = count.div_ceil(per_group).min(MAX_STRIDED_GROUPS);
+                shader.run(
+                    context,
+                    encoder,
+                    [binding(&src)?, binding(&dst)?],
+                    &parameters,
+                    groups,
+                )?;
+            }
         }
         Ok(())
     }
@@ -97,8 +156,8 @@ impl Shader {
         parameters: &[u32],
         groups: u64,
     ) -> Result<()> {
-        let compile =
-            || Ok(context.pipeline(wgpu::ShaderSource::Wgsl(self.source.into()), None, None));
+        let source = wgpu::ShaderSource::Wgsl(self.source.into());
+        let compile = || Ok(context.pipeline(source, Some(self.entry), None));
         let pipeline = match &mut self.pipeline {
             Some(pipeline) => pipeline,
             empty => empty.insert(context.catching(compile)?.0),
@@ -119,17 +178,49 @@ impl Shader {
     }
 }
 
-/// Cuts `size` bytes so that each piece fits a binding, after [`binding`] has widened it.
-fn pieces(context: &Context, size: u64) -> impl Iterator<Item = Range<u64>> + use<> {
+/// How many elements a thread can write together, because they always fill a word of the destination.
+fn elements_per_word(copy: &StridedCopy, starts: &[[u32; 2]]) -> u64 {
+    let [_, width] = copy.widths();
+    let (last, outer) = copy.axes.split_last().expect("a copy has axes");
+    let outer = outer.iter().filter(|axis| axis.len > 1).map(|axis| axis.strides[1] as u64);
+    let mut offsets =
+        outer.chain(starts.iter().map(|start| start[1].into())).chain([last.len * width]);
+    let is_in_words = last.strides[1] == width as i64 && offsets.all(|it| it.is_multiple_of(4));
+    if is_in_words { 4u64.div_ceil(width) } else { 1 }
+}
+
+/// The uniform of `strided.wgsl`.
+fn describe(copy: &StridedCopy, starts: &[[u32; 2]], count: u64, pack: u64) -> Vec<u32> {
+    let [from, to] = copy.widths();
+    let mut words = copy.formats().to_vec();
+    words.extend([from, to, copy.axes.len() as u64, count, pack, 0].map(|word| word as u32));
+    let starts_at = words.len() + 4 * StridedCopy::MAX_AXES;
+    for axis in copy.axes.iter().rev() {
+        words.extend([axis.strides[0] as u32, axis.strides[1] as u32, axis.len as u32, 0]);
+    }
+    words.resize(starts_at, 0);
+    words.extend(starts.as_flattened());
+    words.resize(starts_at + 2 * MAX_STARTS, 0);
+    words
+}
+
+/// What fits a binding, after [`binding`] has widened it.
+fn largest_piece(context: &Context) -> u64 {
     let limit = context.limits.max_storage_buffer_binding_size.min(LARGEST_PIECE);
-    let step = limit / ALIGNMENT * ALIGNMENT - 2 * ALIGNMENT;
+    limit / ALIGNMENT * ALIGNMENT - 2 * ALIGNMENT
+}
+
+fn pieces(context: &Context, size: u64) -> impl Iterator<Item = Range<u64>> + use<> {
+    let step = largest_piece(context);
     (0..size).step_by(step as usize).map(move |start| start..size.min(start + step))
 }
 
 /// Binds a span, widened at both ends. That stays within its tensor's block.
 fn binding(span: &Span) -> Result<wgpu::BindingResource<'_>> {
     let offset = span.offset() / ALIGNMENT * ALIGNMENT;
-    let size = wgpu::BufferSize::new((span.offset() + span.size()).next_multiple_of(16) - offset);
+    // An application's buffer may end sooner.
+    let end = (span.offset() + span.size()).next_multiple_of(16).min(span.region().size() / 4 * 4);
+    let size = wgpu::BufferSize::new(end - offset);
     Ok(wgpu::BindingResource::Buffer(wgpu::BufferBinding {
         buffer: device_buffer_of(span)?,
         offset,

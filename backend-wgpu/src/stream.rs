@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use tensorferry_core::backend::{
-    Argument, COPY_ALIGNMENT, Event, Piece, Program, Signal, Span, Stream,
+    Argument, COPY_ALIGNMENT, Event, Piece, Program, Signal, Span, Stream, StridedCopy,
 };
 use tensorferry_core::{Error, ErrorKind, Result};
 use wgpu::{Buffer, BufferUsages, CommandEncoder};
@@ -223,6 +223,10 @@ unsafe impl Stream for WgpuStream {
             encoder.copy_buffer_to_buffer(from, src.offset(), to, dst.offset(), src.size());
             Ok(())
         })
+    }
+
+    unsafe fn copy_strided(&mut self, src: &Span, dst: &Span, copy: &StridedCopy) -> Result<()> {
+        self.submit(|it| it.shaders.copy_strided(it.context, &mut it.encoder, [src, dst], copy))
     }
 
     unsafe fn zero(&mut self, dst: &Span) -> Result<()> {

@@ -7,6 +7,7 @@ mod kernels;
 mod output;
 mod sample;
 mod selection;
+mod slices;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

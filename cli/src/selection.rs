@@ -6,6 +6,7 @@ use serde::Serialize;
 use tensorferry::{Checkpoint, Result};
 
 use crate::output::warn;
+use crate::slices::Slices;
 
 type Rows = (Bound<u64>, Bound<u64>);
 
@@ -18,6 +19,10 @@ pub struct Selection {
     /// Take only these rows of each --tensor, such as 0..128 or 128..
     #[arg(long, value_name = "START..END", requires = "tensors", value_parser = parse_rows)]
     rows: Option<Rows>,
+
+    /// Take only this part of each --tensor, in NumPy's notation, such as ':,128:256' or '1:,3:30:4'
+    #[arg(long, requires = "tensors", conflicts_with = "rows", allow_hyphen_values = true)]
+    slice: Option<Slices>,
 }
 
 impl Selection {
@@ -26,8 +31,11 @@ impl Selection {
             return Ok(checkpoint);
         }
         let chosen = checkpoint.select(&self.tensors)?;
-        let Some(rows) = self.rows else { return Ok(chosen) };
-        let parts = chosen.entries().iter().map(|entry| entry.rows(rows));
+        let parts = chosen.entries().iter().map(|entry| match (self.rows, &self.slice) {
+            (Some(rows), _) => entry.rows(rows),
+            (_, Some(slices)) => slices.of(entry),
+            _ => Ok(entry.clone()),
+        });
         chosen.with_entries(parts.collect::<Result<Vec<_>>>()?)
     }
 }

@@ -202,6 +202,9 @@ fn bench_measures_and_verifies_every_row() {
         "swap_random",
         "swap_duplex",
         "swap_experts",
+        "swap_blocks",
+        "upload_columns",
+        "transpose",
     ] {
         let row = &rows[names.iter().position(|&found| found == name).unwrap()];
         assert_eq!(row["unit"], "GB/s");

@@ -163,3 +163,51 @@ fn a_kill_or_a_full_disk_leaves_the_old_file_whole() {
         assert_eq!((fs::read(&out).unwrap(), folder.count()), (b"old".into(), 2));
     }
 }
+
+#[test]
+fn a_slice_is_taken_in_numpys_notation() {
+    let folder = Folder::new();
+    let [model, out] = ["model.safetensors", "out.npy"].map(|name| folder.path(name));
+    for (slice, digits) in [("2:8:3", "36"), ("-3:", "789"), ("::-4", "951"), ("[..., 4]", "5")] {
+        report(&["convert", &model, &out, "--tensor", "digits", "--slice", slice], &[]);
+        assert!(fs::read(&out).unwrap().ends_with(format!("\n{digits}").as_bytes()), "{slice}");
+    }
+    let zeros = |command| [command, &model, "--device", "cpu", "--tensor", "zeros", "--slice"];
+    let listed = report(&[&zeros("inspect")[..], &["1:,3:30:4"]].concat(), &[]);
+    assert_eq!(listed["tensors"][0]["shape"], json!([999, 7]));
+    let streamed = report(&[&zeros("stream")[..], &[":,128:256", "--attach"]].concat(), &[]);
+    assert_eq!([&streamed["verified"], &streamed["bytes"]], [&json!(true), &json!(128_000)]);
+    for (slice, status, words) in [
+        ("::0", 2, "cannot be zero"),
+        ("0..4", 2, "START:STOP:STEP"),
+        ("...,...", 2, "only one"),
+        (":,:1001", 1, "1001 is out of range for axis 1"),
+        ("-1001", 1, "-1001 is out of range for axis 0"),
+        (":,:,:", 1, "the slice has 3 dimensions"),
+    ] {
+        assert_fails(&[&zeros("inspect")[..], &[slice]].concat(), &[], status, &[words]);
+    }
+}
+
+#[test]
+fn convert_casts_the_floating_tensors_and_leaves_the_others() {
+    let folder = Folder::new();
+    let [model, out] = ["mixed.safetensors", "out.safetensors"].map(|name| folder.path(name));
+    let header = json!({
+        "ids": {"dtype": "I32", "shape": [1], "data_offsets": [0, 4]},
+        "weight": {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]},
+        "packed": {"dtype": "F4", "shape": [2], "data_offsets": [8, 9]},
+    });
+    let header = header.to_string();
+    let value = 1.012f32.to_le_bytes();
+    let parts = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &value, &value, &[7]];
+    fs::write(&model, parts.concat()).unwrap();
+    assert!(
+        warnings(&["convert", &model, &out, "--dtype", "bf16"]).contains("\"packed\" stays F4")
+    );
+    let listed = inspect(&out);
+    let dtypes = listed["tensors"].as_array().unwrap().iter().map(|tensor| &tensor["dtype"]);
+    assert_eq!(dtypes.collect::<Vec<_>>(), ["I32", "BF16", "F4"]);
+    assert!(fs::read(&out).unwrap().ends_with(&[&value[..], &[0x82, 0x3f, 7]].concat()));
+    assert_fails(&["convert", &model, &out, "--dtype", "I8"], &[], 2, &["F16 or BF16"]);
+}

@@ -112,11 +112,34 @@ pub(crate) fn holds<'a>(
         Ok(())
     };
     async move {
-        check.await.map_err(|stop| match stop {
-            Stop::Failed(why) => Stop::Failed(format!("{tensor:?} at {place}: {why}")),
-            other => other,
-        })
+        let verdict = check.await;
+        blaming(format_args!("{tensor:?} at {place}"), verdict)
     }
+}
+
+/// Says in a failure what was being tried.
+pub(crate) fn blaming<T>(what: impl std::fmt::Display, verdict: Verdict<T>) -> Verdict<T> {
+    verdict.map_err(|stop| match stop {
+        Stop::Failed(why) => Stop::Failed(format!("{what}: {why}")),
+        other => other,
+    })
+}
+
+/// What an operation makes, and the bytes that cross the link for it: up, and down.
+pub(crate) async fn crossing<T>(
+    device: &Device,
+    operation: Completion<'_, T>,
+) -> Result<(T, [u64; 2])> {
+    let before = device.stats();
+    let made = operation.await?;
+    let after = device.stats();
+    Ok((
+        made,
+        [
+            after.bytes_to_device - before.bytes_to_device,
+            after.bytes_to_host - before.bytes_to_host,
+        ],
+    ))
 }
 
 /// Bytes with no pattern, which differ for each seed.

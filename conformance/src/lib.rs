@@ -34,6 +34,7 @@ mod cases;
 mod check;
 #[cfg(not(target_family = "wasm"))]
 mod harness;
+mod naive;
 mod need;
 pub mod programs;
 mod raw;

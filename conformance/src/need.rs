@@ -11,6 +11,7 @@ pub(crate) enum Need {
     Compiler,
     Packing,
     Pooling,
+    StridedCopies,
     UnifiedMemory,
     /// Room for one tensor of this many bytes.
     Room(u64),
@@ -33,6 +34,7 @@ pub(crate) fn require(device: &Device, need: Need) -> Verdict {
         Need::Compiler => (device.has_compiler(), "a compiler".into()),
         Need::Packing => (capabilities.packing, "packing".into()),
         Need::Pooling => (capabilities.pooling, "pooling".into()),
+        Need::StridedCopies => (capabilities.strided_copies, "strided copies".into()),
         Need::UnifiedMemory => (capabilities.unified_memory, "unified memory".into()),
         Need::Room(bytes) => {
             let most = capabilities.max_allocation.min(device.stats().budget.unwrap_or(u64::MAX));

@@ -182,6 +182,11 @@ impl Error {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
+    /// Whether a request got no room, and so has changed nothing.
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(self.kind(), ErrorKind::NeverFits | ErrorKind::FullNow)
+    }
+
     pub(crate) fn short_of(
         kind: ErrorKind,
         cause: &str,

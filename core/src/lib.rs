@@ -18,6 +18,7 @@
 //! | `memory` | pools, the spill file, budgets and statistics |
 //! | `order` | streams, fences and [`Completion`] |
 //! | `backend`, `pack`, `trace` | what a backend supplies, the packed format, and the [`Trace`] |
+//! | `strided` | the arithmetic of slices, permutations, gathers and casts |
 //! | `shape`, `error` | [`DType`], [`Shape`] and [`Error`] |
 //!
 //! Three invariants carry the `unsafe` code:
@@ -48,6 +49,7 @@ mod portable;
 mod registry;
 mod residency;
 mod shape;
+mod strided;
 mod tensor;
 mod trace;
 pub mod transfer;
@@ -71,8 +73,8 @@ pub use registry::Registry;
 pub use residency::Pack;
 pub use shape::{Complex, DType, Element, IntoShape, MAX_TREE_DEPTH, Scalar, Shape, Tree};
 pub use tensor::{
-    DeviceBuffer, DeviceSlice, HostGuard, HostSlice, HostTensor, Lease, Loan, Tensor, TensorMut,
-    Tuple, TupleElement,
+    DeviceBuffer, DeviceSlice, HostGuard, HostSlice, HostTensor, Lease, Loan, Selection, Tensor,
+    TensorMut, Tuple, TupleElement,
 };
 pub use trace::Trace;
 pub use transfer::ReadAt;
@@ -87,7 +89,8 @@ pub mod __private {
     pub use crate::crc::CrcPlan;
     pub use crate::error::panic_error;
     pub use crate::file::read_exact_at;
-    pub use crate::tensor::for_files::{completion_on, releasing, reserve, rows_of};
+    pub use crate::strided::Plan;
+    pub use crate::tensor::for_files::*;
 
     pub mod pack {
         pub use crate::pack::{Job, Scheme, Step, TILE, UNIT};

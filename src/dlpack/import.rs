@@ -1,15 +1,19 @@
 use std::ptr::NonNull;
 
+use tensorferry_core::__private::with_strides;
+
 use super::abi::{self, Description};
 use super::export::row_major_strides;
 use super::{ManagedTensor, device_of, unsupported};
 use crate::backend::{COPY_ALIGNMENT, Region};
-use crate::{Completion, ComputeStream, DType, Error, ErrorKind, Result, Shape, Tensor};
+use crate::{
+    Completion, ComputeStream, DType, Error, ErrorKind, HostSlice, Result, Selection, Shape, Tensor,
+};
 
-/// Makes a tensor on the stream's device of a row-major DLPack tensor.
+/// Makes a tensor on the stream's device of a DLPack tensor.
 ///
 /// It shares the memory, outside the budget, and runs the deleter after the last work on it. It is
-/// a copy instead if the memory is read-only, is not aligned to 4 bytes and to its elements, does
+/// a copy instead if the tensor is not row-major, or if the memory is read-only, is not aligned to 4 bytes and to its elements, does
 /// not end at a multiple of 4 bytes, or is the host's where the device is not the CPU. The deleter
 /// also runs if this fails.
 pub fn import(mut managed: ManagedTensor, stream: &ComputeStream) -> Completion<'static, Tensor> {
@@ -35,12 +39,16 @@ pub fn import(mut managed: ManagedTensor, stream: &ComputeStream) -> Completion<
                 "a tensor on DLPack device {id} of type {kind} is not on {own}"
             )));
         }
+        // A strided tensor on the device is taken in whole words, which its allocation has.
+        let word = if found.strided.is_some() && !is_on_host { COPY_ALIGNMENT } else { 1 };
+        let skipped = address % word;
+        let len = (skipped + size).next_multiple_of(word);
         let start = NonNull::new(std::ptr::with_exposed_provenance_mut(address as usize));
         let start = start.ok_or_else(|| invalid("its data is null"))?;
         let region = match is_on_host {
             // SAFETY: `ManagedTensor::from_raw` vouches for the memory.
             true => unsafe { Region::on_host(start, size, ()) },
-            false => Region::on_device(address, size, ()),
+            false => Region::on_device(address - skipped, len, ()),
         };
         let region = region.with_deleter(move || drop(managed));
         if is_here && found.can_be_shared() {
@@ -52,7 +60,12 @@ pub fn import(mut managed: ManagedTensor, stream: &ComputeStream) -> Completion<
             }
             let span = region.span();
             // SAFETY: nothing writes it, and the span keeps it.
-            device.upload_bytes(unsafe { span.host_bytes() }, dtype, shape).await
+            let bytes = HostSlice::new(unsafe { span.host_bytes() }, [size])?;
+            found.elements_of(bytes.select())?.to_device(device).await
+        } else if found.strided.is_some() {
+            // SAFETY: as above, and it is only read.
+            let words = unsafe { stream.adopt(region, DType::U8, [len]) }?;
+            found.elements_of(words.view_rows(skipped..)?.select())?.to_device(device).await
         } else {
             copy_on_device(region, dtype, shape, &stream).await
         }
@@ -82,8 +95,11 @@ async fn copy_on_device(
 struct Found {
     dtype: DType,
     shape: Shape,
+    /// The bytes from the lowest element to the highest, and where they start.
     size: u64,
     address: u64,
+    /// The first element's place among those, and the strides, if they are not row-major.
+    strided: Option<(u64, Vec<i64>)>,
     place: (i32, i32),
     is_read_only: bool,
 }
@@ -123,15 +139,18 @@ impl Found {
         let strides =
             list(tensor.strides).filter(|_| shape.element_count() > 0).unwrap_or_default();
         let mut pairs = strides.iter().zip(row_major_strides(dims)).zip(dims);
-        if pairs.any(|((&stride, row_major), &dim)| dim > 1 && stride != row_major) {
-            return Err(unsupported(format!(
-                "a DLPack tensor of shape {shape} with strides {strides:?} is not row-major: make it contiguous first"
-            )));
-        }
+        let is_strided = pairs.any(|((&stride, row_major), &dim)| dim > 1 && stride != row_major);
+        let (below, size) = match is_strided {
+            true => extent(dtype, dims, strides).ok_or_else(|| invalid("its strides overflow"))?,
+            false => (0, shape.byte_len_as(dtype)),
+        };
         let address = (tensor.data.expose_provenance() as u64).checked_add(tensor.byte_offset);
+        let address = address.and_then(|first| first.checked_sub(below * dtype.bits() / 8));
+        let used = |(&stride, &dim): (&i64, &i64)| if dim > 1 { stride } else { 0 };
         Ok(Self {
-            size: shape.byte_len_as(dtype),
-            address: address.ok_or_else(|| invalid("its byte offset overflows"))?,
+            size,
+            address: address.ok_or_else(|| invalid("its byte offset or its strides overflow"))?,
+            strided: is_strided.then(|| (below, strides.iter().zip(dims).map(used).collect())),
             place: (tensor.device_type, tensor.device_id),
             is_read_only: flags & abi::READ_ONLY != 0,
             dtype,
@@ -139,12 +158,33 @@ impl Found {
         })
     }
 
+    /// Its elements among the bytes that it spans.
+    fn elements_of<'a>(&self, bytes: Selection<'a>) -> Result<Selection<'a>> {
+        let dims: Vec<_> = self.shape.dims().iter().map(|&dim| dim as i64).collect();
+        let (first, strides) =
+            self.strided.clone().unwrap_or_else(|| (0, row_major_strides(&dims)));
+        with_strides(bytes, self.dtype, &self.shape, first, &strides)
+    }
+
     fn can_be_shared(&self) -> bool {
         let alignment = (self.dtype.bits() / 8).clamp(COPY_ALIGNMENT, 8);
         !self.is_read_only
+            && self.strided.is_none()
             && self.address.is_multiple_of(alignment)
             && self.size.is_multiple_of(COPY_ALIGNMENT)
     }
+}
+
+/// How many elements lie below the first, and the bytes from the lowest to the highest.
+fn extent(dtype: DType, dims: &[i64], strides: &[i64]) -> Option<(u64, u64)> {
+    let mut below = 0;
+    let mut count = 1u64;
+    for (&dim, &stride) in dims.iter().zip(strides) {
+        let reach = stride.unsigned_abs().checked_mul(dim as u64 - 1)?;
+        count = count.checked_add(reach)?;
+        below += if stride < 0 { reach } else { 0 };
+    }
+    Some((below, Shape::new(&[count]).ok()?.byte_len_as(dtype)))
 }
 
 fn invalid(why: impl std::fmt::Display) -> Error {

@@ -9,7 +9,7 @@ use super::blob::Blob;
 use super::progress::Meter;
 use super::remote::Remote;
 use super::{Entry, Format, Listing, Progress, RangeReader, Skipped};
-use super::{attaching, invalid, loading, malformed, opening, unsupported};
+use super::{invalid, loading, malformed, opening, unsupported};
 use crate::{Completion, Device, MaybeSend, MaybeSync, Result, Tensor};
 
 /// An open tensor file, or set of files, in any [`Format`]. Cloning it is free.
@@ -85,6 +85,10 @@ impl Checkpoint {
     fn new(name: String, listing: Result<Listing>) -> Result<Self> {
         let checked = listing.and_then(|listing| Ok((index_by_name(&listing)?, listing)));
         let (by_name, listing) = checked.map_err(|error| error.context(&name))?;
+        let decoder = Arc::default();
+        for entry in &listing.entries {
+            entry.decoder.get_or_init(|| Arc::clone(&decoder));
+        }
         Ok(Self(Arc::new(Open { name, listing, by_name })))
     }
 
@@ -132,8 +136,8 @@ impl Checkpoint {
         self.with_entries(entries.collect::<Result<Vec<_>>>()?)
     }
 
-    /// A checkpoint with the same metadata and other entries, such as some [rows](Entry::rows) of
-    /// each. They load together, which is faster than one by one.
+    /// A checkpoint with the same metadata and other entries, such as a [slice](Entry::slice) or a
+    /// [cast](Entry::cast) of each. They load together, which is faster than one by one.
     pub fn with_entries(&self, entries: impl IntoIterator<Item = Entry>) -> Result<Self> {
         let entries = entries.into_iter().collect();
         let metadata = self.metadata().clone();
@@ -175,7 +179,7 @@ impl Checkpoint {
         let checkpoint = self.clone();
         let owned = device.clone();
         completion_on(device, async move {
-            Ok(checkpoint.by_name(attaching::attach(&owned, checkpoint.entries()).await?))
+            Ok(checkpoint.by_name(loading::attach(&owned, checkpoint.entries()).await?))
         })
     }
 

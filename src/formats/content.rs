@@ -21,7 +21,7 @@ pub(super) enum Content {
 }
 
 pub(super) trait Buffered: MaybeSend + MaybeSync {
-    /// A cursor that is asked for nothing past `end`.
+    /// A cursor that is asked for nothing past `end`, which may lie past the content.
     fn cursor(self: Arc<Self>, end: u64) -> Box<dyn Cursor>;
 
     /// Whether a cursor waits for anything but the processor and the disk.

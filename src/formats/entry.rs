@@ -1,18 +1,27 @@
 use std::fmt;
 use std::ops::{Range, RangeBounds};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use tensorferry_core::__private::{completion_on, rows_of};
+use tensorferry_core::__private::{
+    Plan, completion_on, completion_without_device, reshaped, rows_of,
+};
 
 use super::content::Content;
-use super::loading;
+use super::decoder::Decoder;
 use super::progress::Meter;
+use super::selected::Selected;
+use super::{loading, unsupported};
 use crate::{
-    Completion, DType, Device, Error, ErrorKind, MaybeSend, Result, Shape, Tensor, crc32c,
-    crc32c_combine,
+    Completion, DType, Device, Error, ErrorKind, IntoShape, MaybeSend, ReadAt, Result, Shape,
+    Tensor, crc32c, crc32c_combine,
 };
 
 /// One tensor of a [`Checkpoint`](crate::Checkpoint), which is still in its file.
+///
+/// It takes the steps of a [`Selection`](crate::Selection), each of which gives another entry and
+/// reads nothing. Such an entry is loaded, attached and saved as any other, and only its own bytes
+/// cross the link.
 #[derive(Clone)]
 pub struct Entry {
     pub(super) name: String,
@@ -23,9 +32,37 @@ pub struct Entry {
     pub(super) content: Content,
     /// Where in the content its bytes start.
     pub(super) offset: u64,
+    /// What the content is made from, so that further steps join the ones that it has.
+    selected: Option<Arc<Selected>>,
+    /// Tells its bytes from the others that its decoder holds.
+    pub(super) id: u64,
+    pub(super) decoder: OnceLock<Arc<Mutex<Decoder>>>,
 }
 
 impl Entry {
+    pub(super) fn new(
+        name: String,
+        dtype: DType,
+        shape: Shape,
+        file: Arc<str>,
+        content: Content,
+        offset: u64,
+    ) -> Self {
+        static ENTRIES: AtomicU64 = AtomicU64::new(0);
+        let id = ENTRIES.fetch_add(1, Ordering::Relaxed);
+        Self {
+            name,
+            dtype,
+            shape,
+            file,
+            content,
+            offset,
+            selected: None,
+            id,
+            decoder: OnceLock::new(),
+        }
+    }
+
     /// The tensor's name in the file. A file that holds one unnamed tensor gives it the file's stem.
     pub fn name(&self) -> &str {
         &self.name
@@ -50,9 +87,86 @@ impl Entry {
     ///
     /// Of safetensors, and of an `.npy` file in C order, loading it reads only those bytes.
     pub fn rows(&self, rows: impl RangeBounds<u64>) -> Result<Self> {
-        let (shape, bytes) =
-            rows_of(self.dtype, &self.shape, rows).map_err(|error| self.blame(error))?;
-        Ok(Self { shape, offset: self.offset + bytes.start, ..self.clone() })
+        let rows = (rows.start_bound().cloned(), rows.end_bound().cloned());
+        rows_of(self.dtype, &self.shape, rows).map_err(|error| self.blame(error))?;
+        self.slice(0, rows)
+    }
+
+    /// As [`Tensor::reshape`].
+    pub fn reshape(&self, shape: impl IntoShape) -> Result<Self> {
+        let shape = reshaped(self.dtype, &self.shape, shape).map_err(|error| self.blame(error))?;
+        match self.before_widening() {
+            _ if shape == self.shape => Ok(self.clone()),
+            // The cast stays the last step, so the narrow form still crosses the link.
+            Some(narrow) => narrow.reshape(shape)?.cast(self.dtype),
+            None => Ok(Self { shape, selected: None, ..self.clone() }),
+        }
+    }
+
+    /// As [`Selection::slice`](crate::Selection::slice).
+    pub fn slice(&self, axis: usize, range: impl RangeBounds<u64>) -> Result<Self> {
+        self.step(|plan| plan.slice(axis, range))
+    }
+
+    /// As [`Selection::step_by`](crate::Selection::step_by).
+    pub fn step_by(&self, axis: usize, step: i64) -> Result<Self> {
+        self.step(|plan| plan.step_by(axis, step))
+    }
+
+    /// As [`Selection::permute`](crate::Selection::permute).
+    pub fn permute(&self, axes: &[usize]) -> Result<Self> {
+        self.step(|plan| plan.permute(axes))
+    }
+
+    /// As [`Selection::gather_rows`](crate::Selection::gather_rows).
+    pub fn gather_rows<I: Copy + TryInto<u64> + fmt::Debug>(&self, indices: &[I]) -> Result<Self> {
+        self.step(|plan| plan.gather_rows(indices))
+    }
+
+    /// As [`Selection::cast`](crate::Selection::cast).
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        self.step(|plan| plan.cast(dtype))
+    }
+
+    /// As [`Selection::concat`](crate::Selection::concat), under a new name. The parts may be of
+    /// different files.
+    pub fn concat<'a>(
+        name: impl Into<String>,
+        axis: usize,
+        parts: impl IntoIterator<Item = &'a Self>,
+    ) -> Result<Self> {
+        let name = name.into();
+        let parts: Vec<_> = parts.into_iter().collect();
+        let (plans, sources): (_, Vec<_>) =
+            parts.iter().map(|part| part.selected()).map(|it| (it.plan, it.sources)).unzip();
+        let plan =
+            Plan::concat(axis, plans).map_err(|it| it.context(format_args!("tensor {name:?}")))?;
+        Ok(Self { name, ..parts[0].with(Selected { plan, sources: sources.concat() }) })
+    }
+
+    fn selected(&self) -> Selected {
+        self.selected.as_deref().cloned().unwrap_or_else(|| Selected {
+            plan: Plan::new(self.dtype, &self.shape),
+            sources: vec![(self.content.clone(), self.offset)],
+        })
+    }
+
+    fn step(&self, step: impl FnOnce(Plan) -> Result<Plan>) -> Result<Self> {
+        let Selected { plan, sources } = self.selected();
+        Ok(self.with(Selected { plan: step(plan).map_err(|error| self.blame(error))?, sources }))
+    }
+
+    fn with(&self, selected: Selected) -> Self {
+        let (content, offset) = selected.content();
+        let (dtype, shape) = (selected.plan.dtype(), selected.plan.shape().clone());
+        let new = Self::new(self.name.clone(), dtype, shape, self.file.clone(), content, offset);
+        Self { selected: Some(Arc::new(selected)), decoder: self.decoder.clone(), ..new }
+    }
+
+    /// The same elements before their cast, if that widens them.
+    pub(super) fn before_widening(&self) -> Option<Self> {
+        let Selected { plan, sources } = self.selected.as_deref()?;
+        Some(self.with(Selected { plan: plan.before_widening()?, sources: sources.clone() }))
     }
 
     /// Copies this tensor, as [`Device::load`] does, and gives it its [name](Tensor::set_name).
@@ -69,14 +183,9 @@ impl Entry {
     ///
     /// Each call inflates a deflated member from its start, so ask for much at once.
     pub fn read_bytes<'a>(&'a self, offset: u64, mut target: &'a mut [u8]) -> Completion<'a, ()> {
-        Completion::new(async move {
-            let len = target.len() as u64;
-            let size = self.byte_len();
+        self.completion(async move {
             let width = self.dtype.bits().div_ceil(8);
-            let end = offset.checked_add(len).filter(|&end| end <= size).ok_or_else(|| {
-                let cause = format!("{len} bytes at offset {offset} do not fit in {size} bytes");
-                self.blame(Error::new(ErrorKind::OutOfBounds, cause))
-            })?;
+            let end = self.checked_end(offset, target.len() as u64)?;
             let mut unwanted = (offset % width) as usize;
             let elements = offset - offset % width..end.next_multiple_of(width);
             self.for_each_piece(elements, |piece| {
@@ -93,12 +202,31 @@ impl Entry {
     /// Computes on the host, from the file, what [`Tensor::checksum`] gives for the loaded tensor.
     pub fn checksum(&self) -> Completion<'static, u32> {
         let entry = self.clone();
-        Completion::new(async move {
+        self.completion(async move {
             let mut crc = 0;
             let extend =
                 |piece: &[u8]| crc = crc32c_combine(crc, crc32c(piece), piece.len() as u64);
             entry.for_each_piece(0..entry.byte_len(), extend).await?;
             Ok(crc)
+        })
+    }
+
+    /// A source may wait for it, unless it waits for the user's reader in turn.
+    fn completion<'a, T>(
+        &self,
+        future: impl Future<Output = Result<T>> + MaybeSend + 'a,
+    ) -> Completion<'a, T> {
+        match self.content.is_remote() {
+            true => Completion::new(future),
+            false => completion_without_device(future),
+        }
+    }
+
+    fn checked_end(&self, offset: u64, len: u64) -> Result<u64> {
+        let size = self.byte_len();
+        offset.checked_add(len).filter(|&end| end <= size).ok_or_else(|| {
+            let cause = format!("{len} bytes at offset {offset} do not fit in {size} bytes");
+            self.blame(Error::new(ErrorKind::OutOfBounds, cause))
         })
     }
 
@@ -122,6 +250,25 @@ impl Entry {
 
     pub(super) fn blame(&self, error: Error) -> Error {
         error.context(format_args!("{}: tensor {:?}", self.file, self.name))
+    }
+}
+
+/// The bytes that [`read_bytes`](Entry::read_bytes) gives. Reads that follow one another inflate a
+/// deflated member only once. A file that is fetched in ranges is refused, since this cannot wait.
+impl ReadAt for Entry {
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.checked_end(offset, buffer.len() as u64)?;
+        let read = match &self.content {
+            Content::Direct(source) => source.read_at(self.offset + offset, buffer),
+            content if content.is_remote() => {
+                Err(unsupported("it is fetched in ranges, which a source cannot wait for: load it"))
+            }
+            Content::Buffered(_) => {
+                let decoder = self.decoder.get_or_init(Arc::default);
+                decoder.lock().unwrap_or_else(PoisonError::into_inner).read(self, offset, buffer)
+            }
+        };
+        read.map_err(|error| self.blame(error))
     }
 }
 

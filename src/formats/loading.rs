@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures_lite::future::yield_now;
 
-use tensorferry_core::__private::reserve;
+use tensorferry_core::__private::{reserve, reserve_to_widen, write_widened};
 
 use super::blob::Blob;
 use super::content::{Content, PIECE};
@@ -24,7 +24,10 @@ pub(super) async fn load(
     let mut tensors = Vec::with_capacity(entries.len());
     let mut buffer = Vec::new();
     for group in groups(entries) {
+        let widened = load_widened(device, &group[0], &mut buffer, meter).await;
+        let widened = widened.map_err(|error| group[0].blame(error))?;
         match group {
+            _ if widened.is_some() => tensors.extend(widened),
             [entry @ Entry { content: Content::Buffered(_), .. }] if entry.byte_len() > PIECE => {
                 let loaded = load_in_pieces(device, entry, &mut buffer, meter).await;
                 tensors.push(loaded.map_err(|error| entry.blame(error))?);
@@ -39,17 +42,63 @@ pub(super) async fn load(
     Ok(tensors)
 }
 
-/// Each is one entry, or has at most a piece of bytes.
+/// A remote entry is loaded, since a device's threads cannot wait for it.
+pub(super) async fn attach(device: &Device, entries: &[Entry]) -> Result<Vec<Tensor>> {
+    let mut tensors = Vec::with_capacity(entries.len());
+    for run in entries.chunk_by(|a, b| a.content.is_remote() == b.content.is_remote()) {
+        if run[0].content.is_remote() {
+            let total = run.iter().map(Entry::byte_len).sum();
+            tensors.extend(load(device, run, &mut Meter::new(total, |_| {})).await?);
+            continue;
+        }
+        for entry in run {
+            let tensor = device.attach(entry.clone(), entry.dtype, &entry.shape)?;
+            tensor.set_name(&entry.name);
+            tensors.push(tensor);
+        }
+    }
+    Ok(tensors)
+}
+
+/// Each is one entry, or has at most a piece of bytes and none that is widened.
 fn groups(mut entries: &[Entry]) -> impl Iterator<Item = &[Entry]> {
     std::iter::from_fn(move || {
         let mut size = 0;
         let fitting = entries.iter().take_while(|entry| {
             size += entry.byte_len();
-            size <= PIECE
+            size <= PIECE && entry.before_widening().is_none()
         });
         let count = fitting.count().max(1);
         entries.split_off(..count)
     })
+}
+
+/// Sends an entry that is cast up in its narrow form, if the device has room for it.
+async fn load_widened(
+    device: &Device,
+    entry: &Entry,
+    buffer: &mut Vec<u8>,
+    meter: &mut Meter<'_>,
+) -> Result<Option<Tensor>> {
+    let Some(narrow) = entry.before_widening() else { return Ok(None) };
+    let Some(mut tensor) = reserve_to_widen(device, entry.dtype, &entry.shape).await else {
+        return Ok(None);
+    };
+    if let Content::Direct(source) = &narrow.content {
+        let all = 0..entry.shape.element_count();
+        write_widened(&mut tensor, all, &**source, narrow.offset, narrow.dtype).await?;
+        meter.advance(entry.byte_len());
+        return Ok(Some(tensor.freeze()));
+    }
+    let mut pieces = narrow.content.pieces(narrow.range());
+    let mut done = 0;
+    while let Some(piece) = pieces.next(buffer).await? {
+        let count = piece.len() as u64 * 8 / narrow.dtype.bits();
+        write_widened(&mut tensor, done..done + count, &piece, 0, narrow.dtype).await?;
+        done += count;
+        meter.advance(count * entry.dtype.bits() / 8);
+    }
+    Ok(Some(tensor.freeze()))
 }
 
 async fn load_in_pieces(

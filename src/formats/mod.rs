@@ -10,10 +10,10 @@
 
 #[cfg(not(target_family = "wasm"))]
 mod atomic;
-mod attaching;
 mod blob;
 mod checkpoint;
 mod content;
+mod decoder;
 mod entry;
 mod file;
 mod format;
@@ -27,6 +27,7 @@ mod progress;
 mod remote;
 #[cfg(feature = "safetensors")]
 mod safetensors;
+mod selected;
 mod sniff;
 #[cfg(feature = "tensorproto")]
 pub mod tensor_proto;

@@ -13,5 +13,6 @@ mod remote;
 mod safetensors;
 mod samples;
 mod saving;
+mod selections;
 mod shards;
 mod tensor_proto;

@@ -13,7 +13,7 @@ use crate::support::{assert_fails, assert_holds};
 type Answer = dyn Fn(Range<u64>) -> Result<Vec<u8>> + Send + Sync;
 
 #[derive(Clone)]
-struct Server {
+pub struct Server {
     size: u64,
     answer: Arc<Answer>,
     requests: Arc<Mutex<Vec<Range<u64>>>>,
@@ -27,18 +27,18 @@ impl Server {
         Self { size, answer: Arc::new(answer), requests: Arc::default() }
     }
 
-    fn of(bytes: Vec<u8>) -> Self {
+    pub fn of(bytes: Vec<u8>) -> Self {
         Self::new(bytes.len() as u64, move |range| {
             Ok(bytes[range.start as usize..range.end as usize].into())
         })
     }
 
-    fn open(&self) -> Result<Checkpoint> {
+    pub fn open(&self) -> Result<Checkpoint> {
         Checkpoint::from_range_reader("models/a.bin", self.clone()).wait()
     }
 
     /// The sizes of those since the last call.
-    fn requests(&self) -> Vec<u64> {
+    pub fn requests(&self) -> Vec<u64> {
         self.requests.lock().unwrap().drain(..).map(|range| range.end - range.start).collect()
     }
 }

@@ -68,6 +68,7 @@ impl Executor for StrictExecutor {
         let mut capabilities = Capabilities::default();
         let is_like_cuda = !self.world.options.is_like_wgpu;
         capabilities.checksum = true;
+        capabilities.strided_copies = true;
         capabilities.separate_streams = is_like_cuda;
         capabilities.addresses = is_like_cuda;
         capabilities.packing = is_like_cuda;

@@ -7,7 +7,8 @@ use std::task::{Poll, Waker};
 use tensorferry_core::__private::pack;
 use tensorferry_core::Result;
 use tensorferry_core::backend::{
-    Argument, COPY_ALIGNMENT, Event, Executor, Piece, Program, Signal, Span, Stream, TensorArgument,
+    Argument, COPY_ALIGNMENT, Event, Executor, Piece, Program, Signal, Span, Stream, StridedCopy,
+    TensorArgument,
 };
 
 use super::accesses::{Access, Operation};
@@ -170,6 +171,13 @@ unsafe impl Stream for StrictStream {
     unsafe fn copy_on_device(&mut self, src: &Span, dst: &Span) -> Result<()> {
         // SAFETY: the same contract.
         unsafe { self.copy(Request::CopyOnDevice, &[(src, dst)], 1) }
+    }
+
+    unsafe fn copy_strided(&mut self, src: &Span, dst: &Span, copy: &StridedCopy) -> Result<()> {
+        // SAFETY: the same contract.
+        let job = unsafe { jobs::copy_strided(plain(src), plain(dst), copy.clone()) };
+        let uses = [(src, false, 1), (dst, true, 1)];
+        self.queue(Request::CopyOnDevice, "a strided copy".into(), &uses, job)
     }
 
     unsafe fn copy_from_peer(&mut self, _: &dyn Executor, src: &Span, dst: &Span) -> Result<()> {

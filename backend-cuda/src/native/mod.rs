@@ -16,6 +16,7 @@ mod program;
 pub mod raw;
 mod signature;
 mod stream;
+mod strided;
 mod unified;
 
 use std::sync::Arc;
@@ -98,6 +99,7 @@ impl Executor for CudaExecutor {
         let mut capabilities = Capabilities::default();
         capabilities.separate_streams = true;
         capabilities.checksum = true;
+        capabilities.strided_copies = true;
         capabilities.addresses = true;
         capabilities.packing = self.context.card.maps_host_memory();
         capabilities.fast_packing =

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
 use tensorferry_core::__private::pack;
 use tensorferry_core::backend::{
-    Advice, Argument, Event, Executor, Piece, Program, Signal, Span, Stream, Timestamp,
+    Advice, Argument, Event, Executor, Piece, Program, Signal, Span, Stream, StridedCopy, Timestamp,
 };
 use tensorferry_core::{Direction, Error, ErrorKind, Result};
 
@@ -19,12 +19,14 @@ use super::context::Context;
 use super::driver::{self, Handle, api, call};
 use super::pieces::PieceCopier;
 use super::program::CudaProgram;
+use super::strided::StridedCopier;
 
 /// What a device's streams share.
 pub(crate) struct Tools {
     checksum: Checksum,
     codec: Codec,
     pieces: PieceCopier,
+    strided: StridedCopier,
     clock: Clock,
 }
 
@@ -36,6 +38,7 @@ impl Tools {
             checksum,
             codec,
             pieces: PieceCopier::new(context.clone()),
+            strided: StridedCopier::new(context.clone()),
             clock: Clock::default(),
         })
     }
@@ -164,6 +167,11 @@ unsafe impl Stream for CudaStream {
         self.context.enter(|| unsafe {
             call!(cuMemcpyDtoDAsync_v2(dst.address(), src.address(), len, self.raw.0))
         })
+    }
+
+    unsafe fn copy_strided(&mut self, src: &Span, dst: &Span, copy: &StridedCopy) -> Result<()> {
+        // SAFETY: the caller vouches for the spans, and for the elements within them.
+        self.context.enter(|| unsafe { self.tools.strided.queue(self.raw.0, [src, dst], copy) })
     }
 
     unsafe fn zero(&mut self, dst: &Span) -> Result<()> {

@@ -8,6 +8,7 @@ mod plain;
 mod raw;
 mod row;
 mod scaling;
+mod selections;
 mod small;
 mod swapping;
 
@@ -30,7 +31,7 @@ use crate::output::{Report, table};
 
 type Measure = fn(&Bench) -> Result<Row>;
 
-const ROWS: [(&str, Measure); 20] = [
+const ROWS: [(&str, Measure); 23] = [
     ("upload", bulk::upload),
     ("download", bulk::download),
     ("download_new", bulk::download_new),
@@ -50,6 +51,9 @@ const ROWS: [(&str, Measure); 20] = [
     ("swap_random", swapping::swap_random),
     ("swap_duplex", swapping::swap_duplex),
     ("swap_experts", experts::swap_experts),
+    ("swap_blocks", selections::swap_blocks),
+    ("upload_columns", selections::upload_columns),
+    ("transpose", selections::transpose),
     ("many_tensors", scaling::many_tensors),
 ];
 

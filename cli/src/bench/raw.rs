@@ -77,7 +77,12 @@ impl RawLink {
         if let ([_], PlatformId::CPU) = (ways, self.device.platform()) {
             return self.on_all_cores();
         }
-        self.copy(ways, [&self.up.pinned, &self.down.pinned])
+        self.copy(ways, [&self.up.pinned, &self.down.pinned], &[0], self.up.device.size())
+    }
+
+    /// The same for some blocks of `size` bytes, with one copy for each.
+    pub fn blocks(&self, way: Way, blocks: &[usize], size: u64) -> Result<f64> {
+        self.copy(&[way], [&self.up.pinned, &self.down.pinned], blocks, size)
     }
 
     /// The same with ordinary memory, as the plain call would. It is slow, so a quarter is timed.
@@ -86,7 +91,7 @@ impl RawLink {
     }
 
     pub fn plain_part(&self, ways: &[Way], size: u64) -> Result<f64> {
-        self.copy(ways, self.ordinary.each_ref().map(|span| span.part(0, size)).each_ref())
+        self.copy(ways, self.ordinary.each_ref(), &[0], size)
     }
 
     fn on_all_cores(&self) -> Result<f64> {
@@ -104,18 +109,27 @@ impl RawLink {
         })
     }
 
-    fn copy(&self, ways: &[Way], [from, to]: [&Span; 2]) -> Result<f64> {
+    fn copy(
+        &self,
+        ways: &[Way],
+        [from, to]: [&Span; 2],
+        blocks: &[usize],
+        size: u64,
+    ) -> Result<f64> {
         let queue = |&way: &Way| {
             let lane = if way == Way::Up { &self.up } else { &self.down };
             let mut stream = lane.stream.borrow_mut();
-            let device = lane.device.part(0, from.size());
-            // SAFETY: each way has memory of its own, and is waited for below, also after an error.
-            let queued = unsafe {
-                match way {
-                    Way::Up => stream.copy_to_device(from, &device),
-                    Way::Down => stream.copy_to_host(&device, to),
+            let queued = blocks.iter().try_for_each(|&block| {
+                let [from, to, device] =
+                    [from, to, &lane.device].map(|it| it.part(block as u64 * size, size));
+                // SAFETY: each way has memory of its own, and is waited for below, also after an error.
+                unsafe {
+                    match way {
+                        Way::Up => stream.copy_to_device(&from, &device),
+                        Way::Down => stream.copy_to_host(&device, &to),
+                    }
                 }
-            };
+            });
             (queued, stream.signal())
         };
         seconds(|| {

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use serde::Serialize;
-use tensorferry::{ByteSize, Checkpoint, CheckpointWriter, Format};
+use tensorferry::{ByteSize, Checkpoint, CheckpointWriter, DType, Entry, Format, Result};
 
 use crate::Failure;
 use crate::output::{Report, progress, table, warn};
@@ -20,9 +20,26 @@ pub struct Conversion {
     #[command(flatten)]
     selection: Selection,
 
+    /// Cast the floating tensors to F64, F32, F16 or BF16, and leave the others
+    #[arg(long, value_parser = parse_dtype)]
+    dtype: Option<DType>,
+
     /// Deflate the members of an .npz file
     #[arg(long)]
     compress: bool,
+}
+
+fn parse_dtype(text: &str) -> Result<DType, &'static str> {
+    let is_target = |it: &DType| matches!(it, DType::F64 | DType::F32 | DType::F16 | DType::BF16);
+    text.parse().ok().filter(is_target).ok_or("choose F64, F32, F16 or BF16")
+}
+
+/// What has no cast stays as it is.
+fn cast(entry: &Entry, dtype: DType) -> Entry {
+    if matches!(entry.dtype(), DType::F4 | DType::F6E2M3 | DType::F6E3M2) {
+        warn(format_args!("{:?} stays {}, which cannot be cast", entry.name(), entry.dtype()));
+    }
+    entry.cast(dtype).unwrap_or_else(|_| entry.clone())
 }
 
 #[derive(Serialize)]
@@ -34,12 +51,16 @@ pub struct Converted {
 }
 
 pub fn convert(conversion: &Conversion) -> Result<Converted, Failure> {
-    let Conversion { input, output, selection, compress } = conversion;
+    let Conversion { input, output, selection, dtype, compress } = conversion;
     let format = Format::from_extension(output).map_err(Failure::Usage)?;
     if *compress && format != Format::Npz {
         return Err(Failure::usage("--compress works with .npz files"));
     }
-    let checkpoint = selection.of(Checkpoint::open(input)?)?;
+    let chosen = selection.of(Checkpoint::open(input)?)?;
+    let checkpoint = match *dtype {
+        Some(dtype) => chosen.with_entries(chosen.entries().iter().map(|it| cast(it, dtype)))?,
+        None => chosen.clone(),
+    };
     let (kept, dropped): (Vec<_>, _) =
         checkpoint.metadata().iter().partition(|_| format.holds_metadata());
 
@@ -51,7 +72,7 @@ pub fn convert(conversion: &Conversion) -> Result<Converted, Failure> {
         .save(output)
         .wait()?;
 
-    warn_of_skipped(&checkpoint);
+    warn_of_skipped(&chosen);
     let dropped_metadata: Vec<_> = dropped.into_iter().map(|(key, _)| key.clone()).collect();
     if !dropped_metadata.is_empty() {
         warn(format_args!(
@@ -61,7 +82,7 @@ pub fn convert(conversion: &Conversion) -> Result<Converted, Failure> {
     Ok(Converted {
         tensors: checkpoint.entries().len(),
         bytes: checkpoint.byte_len(),
-        skipped: skipped(&checkpoint),
+        skipped: skipped(&chosen),
         dropped_metadata,
     })
 }

@@ -5,6 +5,7 @@ mod across;
 mod attaching;
 mod batches;
 mod budgets;
+mod casts;
 mod checksums;
 mod computations;
 mod contention;
@@ -21,6 +22,7 @@ mod loans;
 mod memory;
 mod packing;
 mod programs;
+mod selections;
 mod swapping;
 mod tiers;
 mod traces;
@@ -28,6 +30,7 @@ mod transfers;
 mod tuples;
 mod unified;
 mod variables;
+mod views;
 mod workloads;
 
 pub(crate) const GROUPS: &[&[crate::Case]] = &[
@@ -35,6 +38,9 @@ pub(crate) const GROUPS: &[&[crate::Case]] = &[
     directions::CASES,
     batches::CASES,
     copies::CASES,
+    views::CASES,
+    selections::CASES,
+    casts::CASES,
     checksums::CASES,
     memory::CASES,
     accounting::CASES,

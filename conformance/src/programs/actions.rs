@@ -35,6 +35,8 @@ impl Model<'_> {
             Action::Share | Action::Copy | Action::Rows | Action::CopyAcross => {
                 self.derive(action, slot, other).await
             }
+            Action::View | Action::Select => self.select(action, slot, other).await,
+            Action::Scatter => self.scatter(other, slot).await,
             Action::Launch | Action::SlowLaunch | Action::Donate | Action::Compute => {
                 self.launch(action, slot, other).await
             }

@@ -7,6 +7,7 @@
 mod actions;
 mod launches;
 mod model;
+mod selections;
 mod step;
 
 use std::ops::AddAssign;

@@ -12,7 +12,7 @@ use tensorferry_core::{
 
 use super::step::SLOTS;
 use super::{Faults, Stage, Step, Tally};
-use crate::check::{Stop, Verdict, failure, same_bytes};
+use crate::check::{Verdict, blaming, failure, same_bytes};
 
 #[derive(Clone)]
 pub(super) struct Item {
@@ -85,21 +85,15 @@ impl<'a> Model<'a> {
             streams: [device.stream()].into_iter().chain(second_stream).collect(),
             twin: None,
         };
-        let blame = |place: String| {
-            move |stop| match stop {
-                Stop::Failed(why) => Stop::Failed(format!("{place}: {why}")),
-                other => other,
-            }
-        };
         for (index, step) in steps.iter().enumerate() {
             model.random.seed(step.seed);
             model.attempts.cancelled_after = step.cancelled_after;
-            if let Err(stop) = Box::pin(model.perform(step)).await {
-                return Err(blame(format!("step {index}, {step:?}"))(stop));
-            }
+            let verdict = Box::pin(model.perform(step)).await;
+            blaming(format_args!("step {index}, {step:?}"), verdict)?;
         }
         for slot in 0..SLOTS {
-            model.verify(slot, 0..0).await.map_err(blame(format!("slot {slot}, at the end")))?;
+            let verdict = model.verify(slot, 0..0).await;
+            blaming(format_args!("slot {slot}, at the end"), verdict)?;
         }
         Ok(model.attempts.tally)
     }

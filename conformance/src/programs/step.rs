@@ -14,6 +14,7 @@ macro_rules! actions {
 
 actions! {
     Upload 8, Load 3, Attach 2, UploadMany 2, Alloc 2, Share 3, Drop 3, Copy 2, Rows 2, CopyAcross 2,
+    View 3, Select 3, Scatter 2,
     Read 6, Checksum 4, ReadMany 2, Loop 3, CallBack 1,
     Write 5, CopyRows 2, Lend 2,
     Launch 5, SlowLaunch 5, Donate 6, Compute 3, Count 2,

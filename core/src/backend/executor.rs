@@ -6,6 +6,7 @@ use super::simulation::Scheduler;
 use super::{Advice, Argument, Instant, KernelSource, Program, Span};
 use crate::error::{Error, ErrorKind, Result};
 use crate::portable::{MaybeSend, MaybeSync};
+use crate::strided::StridedCopy;
 
 /// Copies between host and device have offsets and lengths that are multiples of this.
 pub const COPY_ALIGNMENT: u64 = 4;
@@ -22,6 +23,9 @@ pub struct Capabilities {
     pub separate_streams: bool,
     /// Checksums are computed on the device. Without this the bytes are downloaded for it.
     pub checksum: bool,
+    /// Slices, permutations, gathers and casts run on the device. Without this, short runs and casts go
+    /// through the host.
+    pub strided_copies: bool,
     /// Device memory has addresses that kernels can follow, so they can take whole tuples.
     pub addresses: bool,
     /// There is unified memory. A backend need not set this: it follows from its allocators.
@@ -50,6 +54,7 @@ impl Default for Capabilities {
         Self {
             separate_streams: false,
             checksum: false,
+            strided_copies: false,
             addresses: false,
             unified_memory: false,
             pinned_memory: false,
@@ -197,6 +202,19 @@ pub unsafe trait Stream: Any + MaybeSend {
     /// See the trait.
     unsafe fn copy_on_device(&mut self, src: &Span, dst: &Span) -> Result<()>;
 
+    /// Copies elements between two tensors, which may share a region, and casts them if `copy` says
+    /// so. The other bytes of `dst` keep their values. An error may leave some elements copied.
+    ///
+    /// Only called with [`Capabilities::strided_copies`].
+    ///
+    /// # Safety
+    ///
+    /// See the trait. Also, the elements lie within the spans, which need not be equally long.
+    unsafe fn copy_strided(&mut self, src: &Span, dst: &Span, copy: &StridedCopy) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { copy_runs(self, src, dst, copy) }
+    }
+
     /// Fills with zeros. The span is aligned to [`COPY_ALIGNMENT`].
     ///
     /// # Safety
@@ -278,6 +296,24 @@ pub unsafe trait Stream: Any + MaybeSend {
     /// This cannot fail: with no event to be had, wait for the stream and return a finished
     /// [`Signal`](super::Signal).
     fn signal(&mut self) -> Arc<dyn Event>;
+}
+
+/// Runs a strided copy with no cast as a plain copy for each run of bytes.
+///
+/// # Safety
+///
+/// As for [`Stream::copy_strided`].
+pub(crate) unsafe fn copy_runs(
+    stream: &mut (impl Stream + ?Sized),
+    src: &Span,
+    dst: &Span,
+    copy: &StridedCopy,
+) -> Result<()> {
+    let size = copy.run_size().ok_or_else(|| unsupported("casts nothing"))?;
+    // SAFETY: each run is a part of the caller's copy.
+    copy.runs().try_for_each(|[from, to]| unsafe {
+        stream.copy_on_device(&src.part(from, size), &dst.part(to, size))
+    })
 }
 
 /// The time at which a [`Stream`] got somewhere.

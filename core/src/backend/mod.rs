@@ -17,6 +17,7 @@ mod user_code;
 
 pub use adapter::{AllocatorAdapter, ApplicationAllocator};
 pub use allocator::{ALIGNMENT, AddressSpace, Allocator, MemoryKind};
+pub(crate) use executor::copy_runs;
 pub use executor::{
     COPY_ALIGNMENT, Capabilities, Event, Executor, MemoryInfo, Piece, Stream, Timestamp,
 };
@@ -31,3 +32,4 @@ pub(crate) use user_code::{check_may_wait, is_in_user_code, wake};
 pub use web_time::Instant;
 
 pub use crate::portable::{BoxFuture, HAS_THREADS};
+pub use crate::strided::{StridedAxis, StridedCopy};

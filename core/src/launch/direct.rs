@@ -4,8 +4,8 @@ use smallvec::SmallVec;
 
 use super::LaunchArgument;
 use super::plain::{Draft, Given};
-use super::steps::{describe, place, queue_kernel};
-use crate::backend::Argument;
+use super::steps::{describe, queue_kernel};
+use crate::backend::{Argument, COPY_ALIGNMENT};
 use crate::error::Result;
 use crate::mover;
 use crate::residency::Access;
@@ -14,7 +14,9 @@ use crate::tensor::{Tensor, Value};
 /// Whether the launch can go this way. Otherwise it runs as a computation, which also words every
 /// refusal that is not the kernel's own.
 pub(super) fn is_possible(draft: &Draft<'_>) -> bool {
-    let is_own = |tensor: &Tensor| *tensor.device() == draft.device;
+    let is_own = |tensor: &Tensor| {
+        *tensor.device() == draft.device && !tensor.0.is_part() && tensor.is_aligned()
+    };
     let is_simple = |given: &Given<'_>| match given {
         Given::Argument(LaunchArgument::Input(tensor)) => is_own(tensor),
         Given::Argument(LaunchArgument::Mutable(tensor)) => is_own(&tensor.0),
@@ -57,7 +59,7 @@ pub(super) async fn run<const N: usize>(draft: &Draft<'_>) -> Result<[Tensor; N]
             _ => (next_output.next().expect("anything else is an output"), Access::Overwrite),
         };
         arguments.push(Argument::Tensor(describe(tensor, access != Access::Read, None)));
-        needs.push((&tensor.0.storage, access));
+        needs.push((tensor.0.storage(), access));
     }
     program.check(grid, &arguments).map_err(|error| kernel.blame(error))?;
 
@@ -70,7 +72,8 @@ pub(super) async fn run<const N: usize>(draft: &Draft<'_>) -> Result<[Tensor; N]
         _ => None,
     });
     for (tensor, (storage, _)) in tensors.zip(&needs) {
-        tensor.span = place(holds.block(storage.key), storage.size);
+        let padded = storage.size.next_multiple_of(COPY_ALIGNMENT);
+        tensor.span = holds.block(storage.key).map(|block| block.part(0, padded));
     }
     // SAFETY: the program is this device's and has checked the arguments. They are held, and those
     // that it writes are new or have no other handle.

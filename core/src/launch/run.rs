@@ -46,10 +46,11 @@ async fn attempt(context: &mut LaunchContext<'_>) -> Result<Option<Tree<Tensor>>
         if let (Some(tensor), Origin::Parameter(_) | Origin::Constant(_)) =
             (steps.tensor(place), origin(&steps, place))
         {
-            tensor.0.storage.promise_settled().await;
+            tensor.0.storage().promise_settled().await;
         }
     }
     let donations = take_donations(context, &mut steps).await?;
+    copy_views(&mut steps).await?;
     let is_in_place = |operand: &Operand| matches!(*operand, Operand::Update(place) if donations.iter().any(|d| d.in_place && d.place == place));
     let first_in_place =
         (0..steps.count()).find(|&index| steps.step(index).operands.iter().any(is_in_place));
@@ -110,7 +111,7 @@ async fn take_donations(context: &LaunchContext<'_>, steps: &mut Steps) -> Resul
         let in_place = is_mutable || tensor.handles() == SOLE_HANDLES;
         if !in_place && context.no_copy {
             let message = format!(
-                "argument {argument}, {tensor:?}, has other handles, so donating it needs a copy"
+                "argument {argument}, {tensor:?}, has other handles or is a view of rows, so donating it needs a copy"
             );
             return Err(Error::new(ErrorKind::Shared, message));
         }
@@ -121,6 +122,22 @@ async fn take_donations(context: &LaunchContext<'_>, steps: &mut Steps) -> Resul
         steps.contents[donation.place] = Content::Tensor(copy);
     }
     Ok(donations)
+}
+
+/// Replaces the views that kernels cannot read where they lie with copies: those that are not aligned,
+/// and all if a step has no room for the tensors that they are parts of.
+async fn copy_views(steps: &mut Steps) -> Result<()> {
+    let is_part = |steps: &Steps, place| steps.tensor(place).is_some_and(|it| it.0.is_part());
+    let places = 0..steps.contents.len();
+    let lacks_room = places.clone().any(|place| is_part(steps, place))
+        && steps.check_memory(0..steps.count()).is_err_and(|error| error.is_refusal());
+    for place in places {
+        let is_misaligned = steps.tensor(place).is_some_and(|tensor| !tensor.is_aligned());
+        if is_misaligned || (lacks_room && is_part(steps, place)) {
+            steps.contents[place] = Content::Tensor(kept(steps, place).copy().await?.freeze());
+        }
+    }
+    Ok(())
 }
 
 enum Commit {
@@ -158,7 +175,7 @@ fn commit(
         steps.submit(index, holds)?;
         // The owner of a `TensorMut` may write it next, so later steps that only read it count too.
         let mutable =
-            mutable_places(context).filter_map(|place| Some(&steps.tensor(place)?.0.storage));
+            mutable_places(context).filter_map(|place| Some(steps.tensor(place)?.0.storage()));
         promise = (index + 1 < steps.count()).then(|| {
             Promise::new(steps.device().mover(), steps.written_from(index + 1).chain(mutable))
         });

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::computation::{Operand, Step};
 use super::{Computation, Kernel};
-use crate::backend::{Argument, COPY_ALIGNMENT, Program, Span, TensorArgument, TupleArgument};
+use crate::backend::{Argument, Program, Span, TensorArgument, TupleArgument};
 use crate::device::{ComputeStream, Device};
 use crate::error::Result;
 use crate::mover::{self, Holds, Storage};
@@ -140,10 +140,10 @@ impl Steps {
                 Operand::Scalar(_) => continue,
             };
             match &self.contents[place] {
-                Content::Tensor(tensor) => needs.push((&tensor.0.storage, access)),
+                Content::Tensor(tensor) => needs.push((tensor.0.storage(), access)),
                 Content::Tuple(tuple) => {
                     let leases = tuple.tables.iter().chain(tuple.leaves.leaves());
-                    needs.extend(leases.map(|lease| (&lease.tensor.0.storage, Access::Read)));
+                    needs.extend(leases.map(|lease| (lease.tensor.0.storage(), Access::Read)));
                 }
                 Content::Scalar(_) | Content::Nothing => {}
             }
@@ -153,7 +153,7 @@ impl Steps {
 
     fn arguments(&self, index: usize, holds: Option<&Holds>) -> SmallVec<[Argument; 6]> {
         let describe = |tensor: &Tensor, writable| {
-            describe(tensor, writable, holds.and_then(|holds| holds.block(tensor.0.storage.key)))
+            describe(tensor, writable, holds.and_then(|holds| holds.block(tensor.0.storage().key)))
         };
         let marshal = |&operand: &Operand| {
             let (place, writable) = match operand {
@@ -178,13 +178,8 @@ impl Steps {
 pub(super) fn describe(tensor: &Tensor, writable: bool, block: Option<&Span>) -> TensorArgument {
     let dtype = tensor.dtype();
     let shape = tensor.shape().clone();
-    let size = tensor.0.storage.size;
-    TensorArgument { dtype, shape, size, writable, span: place(block, size) }
-}
-
-/// A tensor's bytes in its block, with their padding.
-pub(super) fn place(block: Option<&Span>, size: u64) -> Option<Span> {
-    block.map(|block| block.part(0, size.next_multiple_of(COPY_ALIGNMENT)))
+    let span = block.map(|block| tensor.0.within(block));
+    TensorArgument { dtype, shape, size: tensor.byte_len(), writable, span }
 }
 
 /// # Safety

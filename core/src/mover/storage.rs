@@ -93,6 +93,21 @@ impl Storage {
         self.size <= table.limits().largest_block || table[self.key].is_on_device()
     }
 
+    /// The room that the device has beside this storage: free now, and with all evicted that can be.
+    pub fn room_beside(&self) -> (u64, u64) {
+        let table = self.mover.lock();
+        let limits = table.limits();
+        let buffer = &table[self.key];
+        let own = limits.rounded(self.size);
+        let is_counted = buffer.is_leased() || buffer.is_fixed();
+        if !is_counted && self.size > limits.largest_block {
+            return (0, 0);
+        }
+        let taken = table.totals().leased + if is_counted { 0 } else { own };
+        let free = table.spare().saturating_sub(if buffer.is_on_device() { 0 } else { own });
+        (free, limits.capacity.saturating_sub(taken).min(limits.largest_block))
+    }
+
     pub fn allocated_size(&self) -> u64 {
         let table = self.mover.lock();
         let taken = Some(table[self.key].block_size()).filter(|&size| size > 0);

@@ -36,7 +36,7 @@ pub(crate) async fn copy(
     } else if source.is_on_device() || range.end - range.start == source.size {
         match copy_on_device(source, range.clone(), target, offset).await {
             // One after the other they may still fit, unless the source has to stay.
-            Err(error) if matches!(error.kind(), ErrorKind::NeverFits | ErrorKind::FullNow) => {
+            Err(error) if error.is_refusal() => {
                 if target.can_be_on_device() && source.is_leased() {
                     return Err(error);
                 }

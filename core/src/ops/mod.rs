@@ -4,6 +4,8 @@ mod checksum;
 mod copy;
 mod loan;
 mod read;
+mod select;
+mod strided;
 mod unified;
 mod write;
 
@@ -11,5 +13,7 @@ pub(crate) use checksum::checksum;
 pub(crate) use copy::{copy, copy_from_peer};
 pub(crate) use loan::{Lent, begin_loan, count_as_access};
 pub(crate) use read::{read, swap_in, swap_out, to_host};
+pub(crate) use select::{Source, read_selected, write_selected};
+pub(crate) use strided::Scratch;
 pub(crate) use unified::{advise, settle};
 pub(crate) use write::{load, reserve, write};

@@ -20,12 +20,14 @@ use crate::portable::{BoxFuture, MaybeSend};
 /// sound: memory that it borrows for `'a` is only touched during a poll.
 ///
 /// Waiting for one inside a CPU kernel or a [`ReadAt`](crate::ReadAt) is an error, since those hold up
-/// a device's work.
+/// a device's work. One that says that it needs no device, such as reading a file's entry, may be waited for.
 #[must_use = "await it, or call `wait` or `on_done`"]
 pub struct Completion<'a, T> {
     state: State<'a, T>,
     /// Whether the next poll may be put off, so that a browser's page gets its turn.
     gives_way: bool,
+    /// Whether it may wait for a device, which code that holds one up cannot.
+    needs_device: bool,
     commitment: Option<Arc<dyn Commitment>>,
 }
 
@@ -46,16 +48,25 @@ impl<'a, T> Completion<'a, T> {
         Self::on(&TasksOwner::new(None).0, future)
     }
 
+    pub(crate) fn without_device(future: impl Future<Output = Result<T>> + MaybeSend + 'a) -> Self {
+        Self { needs_device: false, ..Self::new(future) }
+    }
+
     pub(crate) fn on(
         tasks: &Tasks,
         future: impl Future<Output = Result<T>> + MaybeSend + 'a,
     ) -> Self {
         let state = State::Running(Box::pin(future), tasks.clone());
-        Self { state, gives_way: true, commitment: None }
+        Self { state, gives_way: true, needs_device: true, commitment: None }
     }
 
     pub(crate) fn ready(result: T, tasks: fn(&T) -> &Tasks) -> Self {
-        Self { state: State::Ready(result, tasks), gives_way: false, commitment: None }
+        Self {
+            state: State::Ready(result, tasks),
+            gives_way: false,
+            needs_device: true,
+            commitment: None,
+        }
     }
 
     fn tasks(&self) -> Tasks {
@@ -85,7 +96,9 @@ impl<'a, T> Completion<'a, T> {
         T: MaybeSend + 'a,
     {
         let commitment = self.commitment.clone();
-        Completion::on(&self.tasks(), async move { self.await.map(change) }).with(commitment)
+        let needs_device = self.needs_device;
+        let changed = Completion::on(&self.tasks(), async move { self.await.map(change) });
+        Completion { needs_device, commitment, ..changed }
     }
 
     /// Names the operation. The label stands in front of its error, and in the log at debug level.
@@ -95,7 +108,8 @@ impl<'a, T> Completion<'a, T> {
     {
         let label = label.into();
         let commitment = self.commitment.clone();
-        Self::on(&self.tasks(), async move {
+        let needs_device = self.needs_device;
+        let labelled = Self::on(&self.tasks(), async move {
             log::debug!("{label}: waiting");
             let outcome = self.await.map_err(|error| error.context(&label));
             match &outcome {
@@ -103,8 +117,8 @@ impl<'a, T> Completion<'a, T> {
                 Err(error) => log::debug!("{error}"),
             }
             outcome
-        })
-        .with(commitment)
+        });
+        Self { needs_device, commitment, ..labelled }
     }
 
     /// Blocks this thread until the result is there. A browser cannot block, so it lacks this.
@@ -136,7 +150,9 @@ impl<T> Future for Completion<'_, T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
-        if let Self { state: State::Running(future, tasks), gives_way, commitment } = &mut *self {
+        if let Self { state: State::Running(future, tasks), gives_way, needs_device, commitment } =
+            &mut *self
+        {
             // A loop over operations that never have to wait would freeze the page. No two polls
             // in a row are put off, since the caller may poll only after long work of its own.
             *gives_way = !(*gives_way && event_loop::is_overdue());
@@ -145,7 +161,8 @@ impl<T> Future for Completion<'_, T> {
                 return Poll::Pending;
             }
             let mut poll = || commitment::polling(commitment, || future.as_mut().poll(cx));
-            let result = match (check_may_wait(), tasks.scheduler()) {
+            let may_wait = if *needs_device { check_may_wait() } else { Ok(()) };
+            let result = match (may_wait, tasks.scheduler()) {
                 (Err(refusal), _) => Err(refusal),
                 (Ok(()), None) => ready!(poll()),
                 (Ok(()), Some(scheduler)) => {

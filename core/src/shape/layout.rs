@@ -57,21 +57,44 @@ impl Layout {
         )))
     }
 
+    pub fn reshaped(&self, shape: impl IntoShape) -> Result<Self> {
+        let new = Self::new(self.dtype, shape)?;
+        let [has, needs] = [self, &new].map(|layout| layout.shape.element_count());
+        if has == needs {
+            return Ok(new);
+        }
+        Err(Error::invalid(format!("{self} has {has} elements, but {} has {needs}", new.shape)))
+    }
+
+    pub fn reinterpreted(&self, dtype: DType) -> Result<Self> {
+        let mut dims = self.shape.dims().to_vec();
+        let bits = dims.last().unwrap_or(&1) * self.dtype.bits();
+        match dims.last_mut() {
+            _ if dtype.bits() == self.dtype.bits() => {}
+            Some(last) if bits.is_multiple_of(dtype.bits()) => *last = bits / dtype.bits(),
+            Some(_) => {
+                return Err(Error::invalid(format!(
+                    "the last dimension of {self} has {bits} bits, which are no whole number of {dtype}"
+                )));
+            }
+            None => {
+                return Err(Error::invalid(format!(
+                    "{self} has no dimension to grow or shrink for {dtype}: reshape it to [1] first"
+                )));
+            }
+        }
+        Self::new(dtype, dims)
+    }
+
+    pub fn row_count(&self) -> Result<u64> {
+        self.shape.dims().first().copied().ok_or_else(|| Error::invalid("a scalar has no rows"))
+    }
+
     /// The layout of a range of the outermost dimension, and where its bytes lie.
     pub fn rows(&self, rows: impl RangeBounds<u64>) -> Result<(Self, Range<u64>)> {
-        let Some((&count, row)) = self.shape.dims().split_first() else {
-            return Err(Error::invalid("a scalar has no rows"));
-        };
-        let start = match rows.start_bound() {
-            Bound::Included(&row) => row,
-            Bound::Excluded(&row) => row.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match rows.end_bound() {
-            Bound::Included(&row) => row.saturating_add(1),
-            Bound::Excluded(&row) => row,
-            Bound::Unbounded => count,
-        };
+        let count = self.row_count()?;
+        let row = &self.shape.dims()[1..];
+        let Range { start, end } = resolve(rows, count);
         if start > end || end > count {
             return Err(out_of_bounds(format!("rows {start}..{end} are not within {self}")));
         }
@@ -85,6 +108,21 @@ impl Layout {
         let bytes = offset..offset + part.size();
         Ok((part, bytes))
     }
+}
+
+/// Where a range of `len` elements starts and ends. That is not checked.
+pub(crate) fn resolve(range: impl RangeBounds<u64>, len: u64) -> Range<u64> {
+    let start = match range.start_bound() {
+        Bound::Included(&at) => at,
+        Bound::Excluded(&at) => at.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&at) => at.saturating_add(1),
+        Bound::Excluded(&at) => at,
+        Bound::Unbounded => len,
+    };
+    start..end
 }
 
 fn out_of_bounds(message: String) -> Error {

@@ -46,7 +46,7 @@ impl Device {
             let (layout, bytes): (_, &[u8]) = (layout?, bytemuck::cast_slice(values.as_ref()));
             layout.check_whole(bytes.len() as u64)?;
             let value = Value::blank(device, layout);
-            ops::write(&value.storage, 0, bytes.len() as u64, Input::slice(bytes)).await?;
+            ops::write(value.storage(), 0, bytes.len() as u64, Input::slice(bytes)).await?;
             Ok(Tensor::new(value))
         })
     }
@@ -65,7 +65,7 @@ impl Device {
         let layout = Layout::new(dtype, shape);
         self.lazily(async move {
             let value = Value::blank(device, layout?);
-            ops::load(&value.storage, Input::source(&source)).await?;
+            ops::load(value.storage(), Input::source(&source)).await?;
             Ok(Tensor::new(value))
         })
     }
@@ -120,7 +120,7 @@ impl Device {
         async move {
             let value = Value::blank(device, layout?);
             let compute = value.device.mover().link.streams.compute;
-            mover::acquire_one(&value.storage, access, compute).await?;
+            mover::acquire_one(value.storage(), access, compute).await?;
             Ok(wrap(value))
         }
     }
@@ -151,9 +151,9 @@ impl Device {
     /// memory as its host copy, so evicting it later moves nothing.
     pub fn swap_in(&self, host: &HostTensor) -> Completion<'static, Tensor> {
         let value = Value::blank(self.clone(), host.layout().clone());
-        value.storage.share(host.block.clone());
+        value.storage().share(host.block.clone());
         self.eagerly(async move {
-            ops::swap_in(&value.storage).await?;
+            ops::swap_in(value.storage()).await?;
             Ok(Tensor::new(value))
         })
     }

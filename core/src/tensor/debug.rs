@@ -12,7 +12,7 @@ impl Tensor {
     pub fn debug_string(&self, max_bytes: u64) -> Completion<'static, String> {
         let value = self.0.clone();
         self.device().lazily(async move {
-            let first = value.read_new(0, max_bytes.min(value.storage.size)).await?;
+            let first = value.read_new(0, max_bytes.min(value.layout.size())).await?;
             Ok(describe(&value.layout, &value.device.id().to_string(), &first))
         })
     }

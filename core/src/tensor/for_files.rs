@@ -1,13 +1,16 @@
-//! What the file formats of the `tensorferry` crate need beyond the public interface.
+//! What the file formats and DLPack in the `tensorferry` crate need beyond the public interface.
 
 use std::ops::{Range, RangeBounds};
 
-use super::{Tensor, TensorMut, Value};
+use super::{Selection, Tensor, TensorMut, Value};
 use crate::device::Device;
 use crate::error::Result;
+use crate::ops::{Scratch, Source};
 use crate::order::Completion;
 use crate::portable::MaybeSend;
 use crate::shape::{DType, IntoShape, Layout, Shape};
+use crate::strided::{Plan, Strides};
+use crate::transfer::{Input, ReadAt};
 use crate::{mover, ops};
 
 /// As [`Completion::new`], with a callback that takes its turn among the device's.
@@ -16,6 +19,13 @@ pub fn completion_on<'a, T>(
     future: impl Future<Output = Result<T>> + MaybeSend + 'a,
 ) -> Completion<'a, T> {
     device.lazily(future)
+}
+
+/// The same for a future that waits for no device, so that a source may wait for it.
+pub fn completion_without_device<'a, T>(
+    future: impl Future<Output = Result<T>> + MaybeSend + 'a,
+) -> Completion<'a, T> {
+    Completion::without_device(future)
 }
 
 /// For an `operation` that lets go of tensors of `devices` as it runs. Once it is sure to run to its
@@ -30,8 +40,52 @@ pub fn releasing<'a, T: MaybeSend + 'a>(
 /// A tensor to write in pieces, placed as [`Device::load`] places one.
 pub async fn reserve(device: &Device, dtype: DType, shape: impl IntoShape) -> Result<TensorMut> {
     let value = Value::blank(device.clone(), Layout::new(dtype, shape)?);
-    ops::reserve(&value.storage).await?;
+    ops::reserve(value.storage()).await?;
     Ok(TensorMut(Tensor::new(value)))
+}
+
+/// The same, if the device has room for it now, and casts.
+pub async fn reserve_to_widen(device: &Device, dtype: DType, shape: &Shape) -> Option<TensorMut> {
+    let value = Value::blank(device.clone(), Layout::of(dtype, shape.clone()));
+    let is_placed =
+        device.capabilities().strided_copies && mover::place_if_free(value.storage()).await;
+    is_placed.then(|| TensorMut(Tensor::new(value)))
+}
+
+/// Writes `elements` of such a tensor from `source`, which has them as `narrow` from `offset` on.
+/// This evicts nothing.
+pub async fn write_widened(
+    tensor: &mut TensorMut,
+    elements: Range<u64>,
+    source: &dyn ReadAt,
+    offset: u64,
+    narrow: DType,
+) -> Result<()> {
+    let shape = Shape::new(&[elements.end - elements.start])?;
+    let plan = Plan::new(narrow, &shape).cast(tensor.dtype())?;
+    let place = Strides::new(elements.start, shape.dims(), &[1]);
+    let sources = [Source::Host(Input::source(source).skip(offset))];
+    ops::write_selected(&plan, &sources, tensor.0.0.storage(), place, Scratch::Free).await
+}
+
+/// The elements that lie `strides` apart in the bytes of a selection that has had no step yet, from
+/// element `first` on. They all lie within it.
+pub fn with_strides<'a>(
+    bytes: Selection<'a>,
+    dtype: DType,
+    shape: &Shape,
+    first: u64,
+    strides: &[i64],
+) -> Result<Selection<'a>> {
+    let layout = Layout::of(dtype, shape.clone());
+    let what = format!("{layout} with strides {strides:?}");
+    let plan = Plan::with_strides(layout, Strides::new(first, shape.dims(), strides));
+    Ok(bytes.with_plan(plan.checked(what)?))
+}
+
+/// The shape that [`Tensor::reshape`] gives.
+pub fn reshaped(dtype: DType, shape: &Shape, new: impl IntoShape) -> Result<Shape> {
+    Ok(Layout::of(dtype, shape.clone()).reshaped(new)?.shape)
 }
 
 /// The shape that [`Tensor::rows`] gives, and where those bytes lie.

@@ -1,6 +1,6 @@
 //! Tensors in memory that was allocated elsewhere.
 
-use super::{Origin, Tensor, Value};
+use super::{Memory, Origin, Tensor, Value};
 use crate::backend::{COPY_ALIGNMENT, Region};
 use crate::device::{ComputeStream, Device};
 use crate::error::{Error, ErrorKind, Result};
@@ -47,7 +47,12 @@ impl Device {
             )));
         }
         let storage = mover::fixed_storage(self.mover(), &layout, span, None);
-        Ok(Tensor::new(Value { storage, layout, origin: Origin::Foreign, device: self.clone() }))
+        Ok(Tensor::new(Value {
+            memory: Memory::Own(storage),
+            layout,
+            origin: Origin::Foreign,
+            device: self.clone(),
+        }))
     }
 }
 
@@ -69,11 +74,11 @@ impl ComputeStream {
         match &adopted {
             Ok(tensor) if tensor.byte_len() > 0 => {
                 // Within raw work, other threads wait until that has given the stream back.
-                let promise = Promise::new(self.device().mover(), [&tensor.0.storage]);
+                let promise = Promise::new(self.device().mover(), [tensor.0.storage()]);
                 let tensor = tensor.clone();
                 let stream = self.id();
                 after_raw_work(move || {
-                    ops::count_as_access(&tensor.0.storage, Access::Update, stream, Vec::new());
+                    ops::count_as_access(tensor.0.storage(), Access::Update, stream, Vec::new());
                     drop(tensor);
                     promise.settle(None);
                 });

@@ -31,17 +31,17 @@ impl Tensor {
     /// donated, and [`Device::sleep`] still swaps it out. Nor does it fix the address: the tensor moves
     /// within the device if a request needs the free memory around it.
     pub fn keep_resident(&self) -> Completion<'_, ()> {
-        self.device().lazily(mover::keep_resident(&self.0.storage))
+        self.device().lazily(mover::keep_resident(self.0.storage()))
     }
 
     /// Ends [`keep_resident`](Self::keep_resident).
     pub fn allow_eviction(&self) {
-        self.0.storage.allow_eviction();
+        self.0.storage().allow_eviction();
     }
 
     /// Says what traces and out-of-memory errors call the tensor.
     pub fn set_name(&self, name: &str) {
-        self.0.storage.set_name(name.into());
+        self.0.storage().set_name(name.into());
     }
 }
 
@@ -116,7 +116,7 @@ impl Device {
     ) -> Result<Vec<Key>> {
         let key = |(index, tensor): (usize, &Tensor)| {
             self.check_is(tensor.device(), format_args!("tensor {index} of the {of}"))?;
-            Ok(tensor.0.storage.key)
+            Ok(tensor.0.storage().key)
         };
         tensors.into_iter().enumerate().map(key).collect()
     }

@@ -24,15 +24,19 @@ pub struct Lease {
 impl Lease {
     /// Leases all of the tensors, or none.
     pub(super) async fn all(device: &Device, tensors: Vec<Tensor>) -> Result<Vec<Self>> {
+        Tensor::with_hidden_copies(tensors, |tensors| Self::in_place(device, tensors)).await
+    }
+
+    async fn in_place(device: &Device, tensors: Vec<Tensor>) -> Result<Vec<Self>> {
         let request =
-            Request::new(tensors.iter().map(|tensor| (tensor.0.storage.key, Access::Read)));
+            Request::new(tensors.iter().map(|tensor| (tensor.0.storage().key, Access::Read)));
         let mover = device.mover();
         let holds = mover::acquire(mover, request, mover.link.streams.compute).await?;
         let lease = |tensor: &Tensor| {
-            let storage = &tensor.0.storage;
+            let storage = tensor.0.storage();
             Self {
                 _leased: holds.lease(storage.key),
-                block: holds.block(storage.key).cloned(),
+                block: holds.block(storage.key).map(|block| tensor.0.within(block)),
                 tensor: tensor.clone(),
             }
         };

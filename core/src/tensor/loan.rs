@@ -70,7 +70,13 @@ impl<'a> Loan<'a> {
         let stream = stream.clone();
         device.lazily(async move {
             tensor.device().check_is(stream.device(), "the stream")?;
-            let lent = ops::begin_loan(&tensor.0.storage, access, stream.id()).await?;
+            let id = stream.id();
+            let begin = |mut tensors: Vec<Tensor>| async move {
+                let tensor = tensors.remove(0);
+                Ok((ops::begin_loan(tensor.0.storage(), access, id).await?, tensor))
+            };
+            let (mut lent, tensor) = Tensor::with_hidden_copies(vec![tensor], begin).await?;
+            lent.span = lent.span.map(|span| tensor.0.within(&span));
             let terms = Terms { lent, is_borrowed, raw_work: Mutex::default(), stream, tensor };
             Ok(Self { terms: Some(terms), owner: PhantomData })
         })
@@ -132,7 +138,7 @@ impl<'a> Loan<'a> {
 impl Terms {
     fn end(self) {
         let raw_work = self.raw_work.into_inner();
-        ops::count_as_access(&self.tensor.0.storage, self.lent.access, self.stream.id(), raw_work);
+        ops::count_as_access(self.tensor.0.storage(), self.lent.access, self.stream.id(), raw_work);
     }
 }
 

@@ -47,14 +47,15 @@ impl Device {
         let device = self.clone();
         let tensors = tensors.into_iter().collect::<Vec<_>>();
         self.lazily(async move {
-            let own = tensors.iter().filter(|tensor| *tensor.device() == device);
-            let own: Vec<_> = own.map(|tensor| &tensor.0.storage).collect();
+            let is_batched = |tensor: &Tensor| *tensor.device() == device && !tensor.0.is_part();
+            let own = tensors.iter().filter(|tensor| is_batched(tensor));
+            let own: Vec<_> = own.map(|tensor| tensor.0.storage()).collect();
             let mut batched = mover::host_copies(device.mover(), &own).await.into_iter();
             let mut hosts = Vec::with_capacity(tensors.len());
             for tensor in &tensors {
-                let block = match (*tensor.device() == device).then(|| batched.next()?).flatten() {
+                let block = match is_batched(tensor).then(|| batched.next()?).flatten() {
                     Some(block) => block,
-                    None => ops::to_host(&tensor.0.storage).await?,
+                    None => tensor.0.to_host().await?,
                 };
                 hosts.push(HostTensor::new(tensor.layout().clone(), block));
             }
@@ -79,13 +80,13 @@ impl Device {
         while let Some(&(_, input)) = incoming.get(filled) {
             let blanks = |count| {
                 make_up_to(&mut tensors, filled + count);
-                tensors[filled..][..count].iter().map(|tensor| tensor.0.storage.key).collect()
+                tensors[filled..][..count].iter().map(|tensor| tensor.0.storage().key).collect()
             };
             let (count, stall) =
                 mover::upload_batch(self.mover(), &incoming[filled..], are_loaded, blanks)?;
             if count == 0 {
                 make_up_to(&mut tensors, filled + 1);
-                let storage = &tensors[filled].0.storage;
+                let storage = tensors[filled].0.storage();
                 match are_loaded {
                     true => ops::load(storage, input).await?,
                     false => ops::write(storage, 0, storage.size, input).await?,

@@ -49,7 +49,7 @@ impl TensorMut {
         let checked = self.layout().check_element::<T>();
         let checked = checked.and_then(|()| self.layout().check_whole(bytes.len() as u64));
         self.change(checked, |value, ()| {
-            ops::write(&value.storage, 0, bytes.len() as u64, Input::slice(bytes))
+            ops::write(value.storage(), 0, bytes.len() as u64, Input::slice(bytes))
         })
     }
 
@@ -57,7 +57,7 @@ impl TensorMut {
     pub fn write_bytes<'a>(&'a mut self, offset: u64, bytes: &'a [u8]) -> Completion<'a, ()> {
         let checked = self.layout().check_range(offset, bytes.len() as u64);
         self.change(checked, move |value, ()| {
-            ops::write(&value.storage, offset, bytes.len() as u64, Input::slice(bytes))
+            ops::write(value.storage(), offset, bytes.len() as u64, Input::slice(bytes))
         })
     }
 
@@ -119,7 +119,7 @@ impl TensorMut {
         source: &'a Tensor,
     ) -> Completion<'a, ()> {
         self.change(offset, |value, offset| {
-            ops::copy(&source.0.storage, 0..source.byte_len(), &value.storage, offset)
+            ops::copy(source.0.storage(), source.0.range(), value.storage(), offset)
         })
     }
 

@@ -2,7 +2,7 @@ use std::fmt;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use super::{HostTensor, Lease, Origin, TensorMut, Value};
+use super::{HostTensor, Lease, Memory, Origin, TensorMut, Value};
 use crate::device::Device;
 use crate::error::Error;
 use crate::ops;
@@ -29,11 +29,15 @@ impl Tensor {
         &self.0.layout
     }
 
-    /// How many handles it has. Whatever those that are gone did has happened.
+    /// How many handles its memory has, counting views. Whatever those that are gone did has happened.
+    /// A view of a part is never the only one.
     pub(crate) fn handles(&self) -> usize {
         let count = Arc::strong_count(&self.0);
         std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
-        count
+        match &self.0.memory {
+            Memory::Own(_) => count,
+            Memory::View { base, .. } => count + base.handles() - usize::from(!self.0.is_part()),
+        }
     }
 
     /// The device that it belongs to.
@@ -41,9 +45,9 @@ impl Tensor {
         &self.0.device
     }
 
-    /// The bytes of device memory that it takes while it is there.
+    /// The bytes of device memory that it takes while it is there. A view shares them.
     pub fn allocated_size(&self) -> u64 {
-        self.0.storage.allocated_size()
+        self.0.storage().allocated_size()
     }
 
     /// The name of the allocator that its device memory comes from.
@@ -59,14 +63,14 @@ impl Tensor {
 
     /// Whether it is in device memory at this moment.
     pub fn is_on_device(&self) -> bool {
-        self.0.storage.is_on_device()
+        self.0.storage().is_on_device()
     }
 
     /// Waits for the work that produces it, and returns that work's error if it failed.
     /// Nothing needs this for correctness: every use is ordered behind that work.
     pub fn ready(&self) -> Completion<'static, ()> {
         let value = self.0.clone();
-        self.device().lazily(async move { value.storage.ready().await }).not_put_off()
+        self.device().lazily(async move { value.storage().ready().await }).not_put_off()
     }
 
     /// Downloads the elements into a new `Vec`. `T` must match the dtype.
@@ -78,7 +82,7 @@ impl Tensor {
     /// Downloads the bytes, of any dtype, into a new `Vec`.
     pub fn to_bytes(&self) -> Completion<'static, Vec<u8>> {
         let value = self.0.clone();
-        self.device().lazily(async move { value.read_new(0, value.storage.size).await })
+        self.device().lazily(async move { value.read_new(0, value.layout.size()).await })
     }
 
     /// Downloads the elements into `target`, which must be exactly as long.
@@ -96,7 +100,7 @@ impl Tensor {
     pub fn to_host(&self) -> Completion<'static, HostTensor> {
         let value = self.0.clone();
         self.device().lazily(async move {
-            Ok(HostTensor::new(value.layout.clone(), ops::to_host(&value.storage).await?))
+            Ok(HostTensor::new(value.layout.clone(), value.to_host().await?))
         })
     }
 
@@ -107,7 +111,9 @@ impl Tensor {
     pub fn swap_out(&self) -> Completion<'static, HostTensor> {
         let value = self.0.clone();
         self.device().eagerly(async move {
-            Ok(HostTensor::new(value.layout.clone(), ops::swap_out(&value.storage).await?))
+            let whole = ops::swap_out(value.storage()).await?;
+            let block = if value.is_part() { value.to_host().await? } else { whole };
+            Ok(HostTensor::new(value.layout.clone(), block))
         })
     }
 
@@ -115,7 +121,7 @@ impl Tensor {
     /// A tensor that is larger than the budget passes through the device in pieces.
     pub fn checksum(&self) -> Completion<'static, u32> {
         let value = self.0.clone();
-        self.device().lazily(async move { ops::checksum(&value.storage).await })
+        self.device().lazily(async move { ops::checksum(value.storage(), value.range()).await })
     }
 
     /// Copies the tensor, to write to the copy.
@@ -123,7 +129,7 @@ impl Tensor {
         let source = self.0.clone();
         self.device().lazily(async move {
             let copy = Value::blank(source.device.clone(), source.layout.clone());
-            ops::copy(&source.storage, 0..source.storage.size, &copy.storage, 0).await?;
+            ops::copy(source.storage(), source.range(), copy.storage(), 0).await?;
             Ok(TensorMut(Self::new(copy)))
         })
     }
@@ -137,14 +143,14 @@ impl Tensor {
         let source = self.0.clone();
         let copy = Value::blank(device.clone(), self.layout().clone());
         device.eagerly(async move {
-            let from = &source.storage;
-            let to = &copy.storage;
+            let from = source.storage();
+            let to = copy.storage();
             let peer = source.device.executor();
             let is_direct = source.device != copy.device && copy.device.executor().reaches(&**peer);
-            let copied = if is_direct {
+            let copied = if is_direct && !source.is_part() {
                 ops::copy_from_peer(from, peer, to).await
             } else {
-                ops::copy(from, 0..from.size, to, 0).await
+                ops::copy(from, source.range(), to, 0).await
             };
             let route = |error: Error| {
                 error.context(format_args!("from {} to {}", source.device.id(), copy.device.id()))
@@ -155,18 +161,12 @@ impl Tensor {
     }
 
     /// Copies a range of the outermost dimension into a new tensor. Of a tensor that is on the
-    /// host, only those rows cross the link.
+    /// host, only those rows cross the link. [`view_rows`](Self::view_rows) copies nothing.
     ///
     /// With a dtype narrower than a byte, the range may not split a byte.
     pub fn rows(&self, rows: impl RangeBounds<u64>) -> Completion<'static, Self> {
-        let source = self.0.clone();
-        let part = self.layout().rows(rows);
-        self.device().lazily(async move {
-            let (layout, bytes) = part?;
-            let rows = Value::blank(source.device.clone(), layout);
-            ops::copy(&source.storage, bytes, &rows.storage, 0).await?;
-            Ok(Self::new(rows))
-        })
+        let view = self.view_rows(rows);
+        self.device().lazily(async move { Ok(view?.copy().await?.freeze()) })
     }
 
     /// Brings the tensor onto the device, and keeps it there until the lease is dropped.
@@ -178,8 +178,8 @@ impl Tensor {
         })
     }
 
-    /// Makes the tensor writable without a copy, if this is its only handle. Clones, leases and
-    /// unfinished completions of it count as handles.
+    /// Makes the tensor writable without a copy, if this is its only handle. Clones, views, leases
+    /// and unfinished completions of it count as handles. A view of only some rows stays read-only.
     pub fn try_into_mut(self) -> Result<TensorMut, Self> {
         if self.handles() == 1 { Ok(TensorMut(self)) } else { Err(self) }
     }

@@ -103,7 +103,7 @@ fn build<'a>(
 
 /// The table's tensor is never handed out, so its tuple is its only writer.
 async fn write_entries(table: &Lease, first: usize, addresses: &[u64]) -> Result<()> {
-    let storage = &table.tensor.0.storage;
+    let storage = table.tensor.0.storage();
     let entries: Vec<_> = addresses
         .iter()
         .map(|&address| storage.mover.link.manager.encode_address(address))

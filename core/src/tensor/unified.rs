@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
-use super::{Origin, Tensor, TensorMut, Value};
+use super::{Memory, Origin, Tensor, TensorMut, Value};
 use crate::backend::{ALIGNMENT, Advice, Span};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
@@ -49,7 +49,12 @@ impl Device {
                 whole.into_part(skip, size),
                 Some(charge),
             );
-            Ok(TensorMut(Tensor::new(Value { storage, layout, origin: Origin::Unified, device })))
+            Ok(TensorMut(Tensor::new(Value {
+                memory: Memory::Own(storage),
+                layout,
+                origin: Origin::Unified,
+                device,
+            })))
         })
     }
 }
@@ -68,7 +73,17 @@ impl Value {
     async fn guard<T: Element, B>(&self, access: Access) -> Result<HostGuard<B, T>> {
         self.check_unified()?;
         self.layout.check_element::<T>()?;
-        Ok(HostGuard { span: ops::settle(&self.storage, access).await?, borrow: PhantomData })
+        if !self.offset().is_multiple_of(align_of::<T>() as u64) {
+            return Err(Error::invalid(format!(
+                "this view of {} is not aligned to its elements",
+                self.layout
+            )));
+        }
+        let whole = ops::settle(self.storage(), access).await?;
+        Ok(HostGuard {
+            span: whole.map(|it| it.part(self.offset(), self.layout.size())),
+            borrow: PhantomData,
+        })
     }
 }
 
@@ -82,7 +97,7 @@ impl Tensor {
     pub fn advise(&self, advice: Advice) -> Completion<'_, ()> {
         self.device().lazily(async move {
             self.0.check_unified()?;
-            ops::advise(&self.0.storage, advice).await
+            ops::advise(self.0.storage(), advice).await
         })
     }
 }

@@ -54,6 +54,17 @@ impl<'a> Target<'a> {
         self.len as u64
     }
 
+    pub fn part(self, offset: u64, len: u64) -> Self {
+        assert!(offset + len <= self.len());
+        Self { start: self.start.wrapping_add(offset as usize), len: len as usize, ..self }
+    }
+
+    /// Fills all of it on this thread.
+    pub fn fill_alone(self, input: Input<'_>) -> Result<()> {
+        // SAFETY: only a batch shares a target among threads, and it has joined them when it returns.
+        unsafe { self.fill(0..self.len(), input) }
+    }
+
     /// # Safety
     ///
     /// No other thread writes these bytes meanwhile.

@@ -6,12 +6,10 @@ mod archive;
 mod archive_writer;
 mod big_endian;
 mod descr;
-mod fortran;
 mod header;
 mod literal;
 #[cfg(feature = "npz")]
 mod member;
-mod transpose;
 
 use std::sync::Arc;
 
@@ -21,7 +19,6 @@ pub(super) use archive::list_archive;
 pub(super) use archive_writer::write_archive;
 
 use self::big_endian::BigEndian;
-use self::fortran::Fortran;
 use self::header::{Array, Header};
 use super::blob::Blob;
 use super::content::Content;
@@ -72,13 +69,20 @@ fn bytes_after(array: &Array, start: u64, len: u64) -> Result<u64> {
 }
 
 /// The entry for an array whose bytes are in `content` from `offset` on.
-fn entry(name: String, array: Array, file: &Blob, mut content: Content, mut offset: u64) -> Entry {
+fn entry(name: String, array: Array, file: &Blob, mut content: Content, offset: u64) -> Entry {
     let Array { element, shape, is_fortran } = array;
-    if is_fortran && let Some(fortran) = Fortran::new(&content, offset, element.dtype, &shape) {
-        (content, offset) = (Content::Buffered(Arc::new(fortran)), 0);
-    }
     if element.is_big_endian {
         content = Content::Buffered(Arc::new(BigEndian { content, dtype: element.dtype }));
     }
-    Entry { name, dtype: element.dtype, shape, file: file.name.clone(), content, offset }
+    let entry = Entry::new(name, element.dtype, shape, file.name.clone(), content, offset);
+    if !is_fortran {
+        return entry;
+    }
+    // Fortran order is the row-major order of the reversed dimensions.
+    let axes: Vec<_> = (0..entry.shape.rank()).rev().collect();
+    let reversed: Vec<_> = axes.iter().map(|&axis| entry.shape.dims()[axis]).collect();
+    entry
+        .reshape(reversed)
+        .and_then(|it| it.permute(&axes))
+        .expect("NumPy's elements are whole bytes")
 }

@@ -56,7 +56,7 @@ fn parse(header: Vec<u8>, file: &Arc<str>, file_len: u64, content: &Content) -> 
         let offset = data_start.saturating_add(data_len);
         let file = file.clone();
         let content = content.clone();
-        listing.entries.push(Entry { name, dtype, shape, file, content, offset });
+        listing.entries.push(Entry::new(name, dtype, shape, file, content, offset));
         data_len = described.data_offsets.1;
     }
     check_length(file_len, data_start.saturating_add(data_len))?;

@@ -60,7 +60,7 @@ pub(super) fn list(blob: &Blob) -> Result<Listing> {
         Ok(Parsed { dtype, shape, bytes }) => {
             let file = blob.name.clone();
             let content = Content::Direct(Arc::new(bytes));
-            listing.entries.push(Entry { name, dtype, shape, file, content, offset: 0 });
+            listing.entries.push(Entry::new(name, dtype, shape, file, content, 0));
         }
         Err(reason) => listing.skip(name, reason),
     }
