@@ -29,7 +29,7 @@ DTYPES: dict[str, Any] = TARGETS | {
     "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
     "I16": np.int16,
 }
-SLICES = {
+SLICES: dict[str, Any] = {
     ":,3:7": np.s_[:, 3:7],
     "1:,3:30:4": np.s_[1:, 3:30:4],
     "-2:": np.s_[-2:],
@@ -76,18 +76,18 @@ def compare(actual: Array, expected: Array, what: str) -> None:
         raise SystemExit(f"{what}: {actual[~are_same][:4]}, not {expected[~are_same][:4]}")
 
 
-def samples(dtype: Any) -> Array:
+def samples(dtype: type[Any]) -> Array:
     """Every pattern, or else random ones and each tie of a 16-bit dtype with its two neighbours."""
     width = np.dtype(dtype).itemsize
     bits = np.dtype(f"u{width}")
     if width <= 2:
-        return np.arange(1 << 8 * width).astype(bits).view(dtype)
+        return np.asarray(np.arange(1 << 8 * width).astype(bits).view(dtype))
     patterns = [np.frombuffer(np.random.default_rng(0).bytes(8 << 20), bits)]
     for narrow in (np.float16, ml_dtypes.bfloat16):
         values = samples(narrow).astype(np.float64)
         ties = ((values[1:] + values[:-1]) / 2).astype(dtype).view(bits)
         patterns += [ties - 1, ties, ties + 1]
-    return np.concatenate(patterns).view(dtype)
+    return np.asarray(np.concatenate(patterns).view(dtype))
 
 
 def main() -> None:

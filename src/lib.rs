@@ -113,4 +113,6 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../docs/guide.md")]
     struct Guide;
+    #[doc = include_str!("../docs/selections.md")]
+    struct Selections;
 }

@@ -2,7 +2,7 @@
 // The description is the kernel's argument, so it needs no memory of its own. The casts give the bits
 // that core's `strided/cast.rs` does.
 
-constexpr int MAX_AXES = 6, MAX_STARTS = 224, THREADS = 256, TILE = 64;
+constexpr int MAX_AXES = 6, MAX_STARTS = 224, THREADS = 256, TILE = 64, BAND = 32;
 
 enum Format : unsigned { F64, F32, F16, BF16, E4M3, E5M2, E4M3FNUZ, E5M2FNUZ, E8M0 };
 
@@ -103,28 +103,77 @@ template <class Kind> __device__ void elements(const Copy &copy) {
     Kind::store(copy, place.to, Kind::load(copy, place.from));
 }
 
+struct Tile {
+    // Its first element, and how many rows and columns there are from that on.
+    Place place;
+    unsigned rows, columns;
+};
+
+// Blocks go down a band of tiles before they go across. So those that run together cover a square, and
+// use whole pages of the memory on both sides.
+__device__ Tile tile_of_block(const Copy &copy) {
+    const unsigned across = (copy.lens[0] + TILE - 1) / TILE, down = (copy.lens[1] + TILE - 1) / TILE;
+    const unsigned position = blockIdx.x % (across * down), top = position / across / BAND * BAND;
+    const unsigned height = min(BAND, down - top), in_band = position - top * across;
+    const unsigned column = in_band / height * TILE, row = (top + in_band % height) * TILE;
+    Place place = locate(copy, 2, blockIdx.x / (across * down));
+    place.from += row * copy.strides[1][0] + column * copy.strides[0][0];
+    place.to += row * copy.strides[1][1] + column * copy.strides[0][1];
+    return {place, copy.lens[1] - row, copy.lens[0] - column};
+}
+
 // A block reads its tile along the rows' axis and writes it along the columns', so both are coalesced.
 template <class Kind, int UNROLL> __device__ void tiles(const Copy &copy) {
     typedef typename Kind::Value Value;
     // An odd number of words a line keeps a column in different banks.
-    __shared__ Value tile[TILE][TILE + (sizeof(Value) < 4 ? 4 / sizeof(Value) : 1)];
-    const unsigned across = (copy.lens[0] + TILE - 1) / TILE, down = (copy.lens[1] + TILE - 1) / TILE;
-    const unsigned column = blockIdx.x % across * TILE, row = blockIdx.x / across % down * TILE;
-    const unsigned columns = copy.lens[0] - column, rows = copy.lens[1] - row;
-    const Place place = locate(copy, 2, blockIdx.x / across / down);
+    __shared__ Value values[TILE][TILE + (sizeof(Value) < 4 ? 4 / sizeof(Value) : 1)];
+    const Tile tile = tile_of_block(copy);
     const unsigned x = threadIdx.x % TILE, y = threadIdx.x / TILE;
     constexpr int STEP = THREADS / TILE;
 
-    const char *const from = place.from + (row + x) * copy.strides[1][0] + (column + y) * copy.strides[0][0];
+    const char *const from = tile.place.from + x * copy.strides[1][0] + y * copy.strides[0][0];
 #pragma unroll UNROLL
     for (int line = 0; line < TILE; line += STEP) {
-        if (x < rows && y + line < columns) tile[y + line][x] = Kind::load(copy, from + line * copy.strides[0][0]);
+        if (x < tile.rows && y + line < tile.columns) values[y + line][x] = Kind::load(copy, from + line * copy.strides[0][0]);
     }
     __syncthreads();
-    char *const to = place.to + (row + y) * copy.strides[1][1] + (column + x) * copy.strides[0][1];
+    char *const to = tile.place.to + y * copy.strides[1][1] + x * copy.strides[0][1];
 #pragma unroll UNROLL
     for (int line = 0; line < TILE; line += STEP) {
-        if (x < columns && y + line < rows) Kind::store(copy, to + line * copy.strides[1][1], tile[x][y + line]);
+        if (x < tile.columns && y + line < tile.rows) Kind::store(copy, to + line * copy.strides[1][1], values[x][y + line]);
+    }
+}
+
+// The same for 2-byte elements whose neighbours make aligned words on both sides. A thread turns two
+// words at a time, which halves the instructions that bound the plain way.
+extern "C" __global__ void tiles_in_pairs(const Copy copy) {
+    constexpr int SIDE = TILE / 2, STEP = THREADS / SIDE;
+    __shared__ unsigned words[2][SIDE][SIDE + 1];
+    const Tile tile = tile_of_block(copy);
+    const unsigned x = threadIdx.x % SIDE, y = threadIdx.x / SIDE;
+
+    const long long next_column = copy.strides[0][0], next_row = copy.strides[1][1];
+    unsigned loaded[SIDE / STEP][2];
+#pragma unroll
+    for (int step = 0; step < SIDE / STEP; step++) {
+        // Past the edges it reads the last pair again, so that no branch keeps its loads apart.
+        const unsigned row = min(2 * x, tile.rows - 2), column = min(2 * (y + step * STEP), tile.columns - 2);
+        const char *const from = tile.place.from + 2 * row + column * next_column;
+        loaded[step][0] = __ldg((const unsigned *)from);
+        loaded[step][1] = __ldg((const unsigned *)(from + next_column));
+    }
+#pragma unroll
+    for (int step = 0; step < SIDE / STEP; step++) {
+        words[0][x][y + step * STEP] = __byte_perm(loaded[step][0], loaded[step][1], 0x5410);
+        words[1][x][y + step * STEP] = __byte_perm(loaded[step][0], loaded[step][1], 0x7632);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int line = 0; line < SIDE; line += STEP) {
+        if (2 * x >= tile.columns || 2 * (y + line) >= tile.rows) break;
+        char *const to = tile.place.to + 2 * (y + line) * next_row + 4 * x;
+        *(unsigned *)to = words[0][y + line][x];
+        *(unsigned *)(to + next_row) = words[1][y + line][x];
     }
 }
 

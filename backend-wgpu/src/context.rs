@@ -108,6 +108,7 @@ impl Context {
         source: wgpu::ShaderSource<'_>,
         entry_point: Option<&str>,
         layout: Option<&wgpu::PipelineLayout>,
+        compilation_options: wgpu::PipelineCompilationOptions<'_>,
     ) -> wgpu::ComputePipeline {
         self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: None,
@@ -116,7 +117,7 @@ impl Context {
                 .device
                 .create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source }),
             entry_point,
-            compilation_options: wgpu::PipelineCompilationOptions::default(),
+            compilation_options,
             cache: None,
         })
     }

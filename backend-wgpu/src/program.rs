@@ -130,6 +130,7 @@ fn pipeline(
             wgpu::ShaderSource::Naga(Cow::Owned(module)),
             Some(entry),
             Some(&layouts),
+            Default::default(),
         );
         Ok((layout, raw))
     });

@@ -1,5 +1,6 @@
 //! Runs the built-in shaders, in pieces that fit a binding.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use tensorferry_core::__private::CrcPlan;
@@ -23,7 +24,7 @@ const TILE: u64 = 64;
 
 /// A shader with two storage bindings and a uniform, compiled on first use.
 struct Shader {
-    source: &'static str,
+    source: String,
     entry: &'static str,
     pipeline: Option<ComputePipeline>,
 }
@@ -31,19 +32,16 @@ struct Shader {
 pub(crate) struct Shaders {
     copy: Shader,
     crc32c: Shader,
-    elements: Shader,
-    tiles: Shader,
+    /// By entry point, formats, widths and pack.
+    strided: HashMap<(&'static str, [u32; 2], [u64; 2], u64), Shader>,
 }
 
 impl Shaders {
     pub fn new() -> Self {
-        let shader = |source, entry| Shader { source, entry, pipeline: None };
-        let strided = include_str!("shaders/strided.wgsl");
         Self {
-            copy: shader(include_str!("shaders/copy.wgsl"), "main"),
-            crc32c: shader(include_str!("shaders/crc32c.wgsl"), "main"),
-            elements: shader(strided, "elements"),
-            tiles: shader(strided, "tiles"),
+            copy: Shader::new(include_str!("shaders/copy.wgsl").into(), "main"),
+            crc32c: Shader::new(include_str!("shaders/crc32c.wgsl").into(), "main"),
+            strided: HashMap::new(),
         }
     }
 
@@ -99,13 +97,22 @@ impl Shaders {
             let pack = elements_per_word(&copy, &starts);
             // A tile holds words.
             let is_tiled = copy.is_transpose() && (copy.is_cast() || copy.widths()[0] <= 4);
-            let (shader, per_box, per_group) = match is_tiled {
-                true => (&mut self.tiles, copy.tiles(TILE), 1),
-                false => (&mut self.elements, copy.box_len() / pack, THREADS),
+            let (entry, per_box, per_group) = match is_tiled {
+                true => ("tiles", copy.tiles(TILE), 1),
+                false => ("elements", copy.box_len() / pack, THREADS),
             };
+            let key @ (_, [from, to], [from_width, to_width], _) =
+                (entry, copy.formats(), copy.widths(), pack);
+            let shader = self.strided.entry(key).or_insert_with(|| {
+                let source = format!(
+                    "const FORMATS = vec2({from}u, {to}u); const WIDTHS = vec2({from_width}u, {to_width}u); const PACK = {pack}u;\n{}",
+                    include_str!("shaders/strided.wgsl")
+                );
+                Shader::new(source, entry)
+            });
             for starts in starts.chunks(MAX_STARTS) {
                 let count = starts.len() as u64 * per_box;
-                let parameters = describe(&copy, starts, count, pack);
+                let parameters = describe(&copy, starts, count);
                 let groups = count.div_ceil(per_group).min(MAX_STRIDED_GROUPS);
                 shader.run(
                     context,
@@ -148,6 +155,10 @@ impl Shaders {
 }
 
 impl Shader {
+    fn new(source: String, entry: &'static str) -> Self {
+        Self { source, entry, pipeline: None }
+    }
+
     fn run(
         &mut self,
         context: &Context,
@@ -156,8 +167,14 @@ impl Shader {
         parameters: &[u32],
         groups: u64,
     ) -> Result<()> {
-        let source = wgpu::ShaderSource::Wgsl(self.source.into());
-        let compile = || Ok(context.pipeline(source, Some(self.entry), None));
+        let source = wgpu::ShaderSource::Wgsl(self.source.as_str().into());
+        // They write their shared memory before they read it. Zeroing it is a store for each word on GL,
+        // which takes Mesa minutes to compile.
+        let options = wgpu::PipelineCompilationOptions {
+            zero_initialize_workgroup_memory: false,
+            ..Default::default()
+        };
+        let compile = || Ok(context.pipeline(source, Some(self.entry), None, options));
         let pipeline = match &mut self.pipeline {
             Some(pipeline) => pipeline,
             empty => empty.insert(context.catching(compile)?.0),
@@ -190,10 +207,8 @@ fn elements_per_word(copy: &StridedCopy, starts: &[[u32; 2]]) -> u64 {
 }
 
 /// The uniform of `strided.wgsl`.
-fn describe(copy: &StridedCopy, starts: &[[u32; 2]], count: u64, pack: u64) -> Vec<u32> {
-    let [from, to] = copy.widths();
-    let mut words = copy.formats().to_vec();
-    words.extend([from, to, copy.axes.len() as u64, count, pack, 0].map(|word| word as u32));
+fn describe(copy: &StridedCopy, starts: &[[u32; 2]], count: u64) -> Vec<u32> {
+    let mut words = vec![copy.axes.len() as u32, count as u32, 0, 0];
     let starts_at = words.len() + 4 * StridedCopy::MAX_AXES;
     for axis in copy.axes.iter().rev() {
         words.extend([axis.strides[0] as u32, axis.strides[1] as u32, axis.len as u32, 0]);

@@ -172,7 +172,8 @@ fn a_slice_is_taken_in_numpys_notation() {
         report(&["convert", &model, &out, "--tensor", "digits", "--slice", slice], &[]);
         assert!(fs::read(&out).unwrap().ends_with(format!("\n{digits}").as_bytes()), "{slice}");
     }
-    let zeros = |command| [command, &model, "--device", "cpu", "--tensor", "zeros", "--slice"];
+    let zeros =
+        |command| [command, model.as_str(), "--device", "cpu", "--tensor", "zeros", "--slice"];
     let listed = report(&[&zeros("inspect")[..], &["1:,3:30:4"]].concat(), &[]);
     assert_eq!(listed["tensors"][0]["shape"], json!([999, 7]));
     let streamed = report(&[&zeros("stream")[..], &[":,128:256", "--attach"]].concat(), &[]);

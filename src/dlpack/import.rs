@@ -149,7 +149,7 @@ impl Found {
         let used = |(&stride, &dim): (&i64, &i64)| if dim > 1 { stride } else { 0 };
         Ok(Self {
             size,
-            address: address.ok_or_else(|| invalid("its byte offset or its strides overflow"))?,
+            address: address.ok_or_else(|| invalid("its byte offset or a stride overflows"))?,
             strided: is_strided.then(|| (below, strides.iter().zip(dims).map(used).collect())),
             place: (tensor.device_type, tensor.device_id),
             is_read_only: flags & abi::READ_ONLY != 0,

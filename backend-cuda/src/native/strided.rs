@@ -43,15 +43,19 @@ impl StridedCopier {
         spans: [&Span; 2],
         copy: &StridedCopy,
     ) -> Result<()> {
-        let [width, _] = copy.widths();
-        // An element of 16 bytes is half a sector by itself.
-        let is_tiled = copy.is_transpose() && width < 16;
-        let kind = if copy.is_cast() { "cast".into() } else { width.to_string() };
-        let name = format!("{}_{kind}", if is_tiled { "tiles" } else { "elements" });
-        let function = self.0.function(&CString::new(name).expect("it has no zero"))?;
         let at_once =
             |copy: &StridedCopy| copy.starts.len().min(MAX_STARTS) as u64 * copy.box_len();
         for copy in copy.clone().split(|copy| (at_once(copy) > MAX_ELEMENTS).then_some(1)) {
+            let [width, _] = copy.widths();
+            // An element of 16 bytes is half a sector by itself.
+            let is_tiled = copy.is_transpose() && width < 16;
+            let kind = match copy.is_cast() {
+                true => "cast".into(),
+                false if is_tiled && is_in_pairs(&copy, spans) => "in_pairs".into(),
+                false => width.to_string(),
+            };
+            let name = format!("{}_{kind}", if is_tiled { "tiles" } else { "elements" });
+            let function = self.0.function(&CString::new(name).expect("it has no zero"))?;
             let mut description = Description {
                 starts: [[0; 2]; _],
                 strides: [[0; 2]; _],
@@ -79,4 +83,17 @@ impl StridedCopier {
         }
         Ok(())
     }
+}
+
+/// Whether a transposition's elements have 2 bytes, and make aligned words on both sides.
+fn is_in_pairs(copy: &StridedCopy, spans: [&Span; 2]) -> bool {
+    let [outer @ .., rows, columns] = &copy.axes[..] else { return false };
+    let outer = outer.iter().flat_map(|axis| axis.strides);
+    let strides = outer.chain([columns.strides[0], rows.strides[1]]).map(|stride| stride as u64);
+    let starts =
+        copy.starts.iter().flat_map(|start| [0, 1].map(|it| spans[it].address() + start[it]));
+    let mut offsets = strides.chain(starts).chain([2 * rows.len, 2 * columns.len]);
+    copy.widths() == [2, 2]
+        && [rows.strides[0], columns.strides[1]] == [2, 2]
+        && offsets.all(|offset| offset.is_multiple_of(4))
 }

@@ -2,8 +2,14 @@
 // The casts give the bits that core's `strided/cast.rs` does. They use no floats, whose rounding and
 // subnormals WGSL leaves open.
 
+// A header defines these constants, for each of which the shader is compiled anew:
+// - FORMATS and WIDTHS, of the source's elements and of the destination's;
+// - PACK, how many neighbours along the first axis make an item: one, or a word of the destination.
+
 const THREADS = 256u;
 const TILE = 64u;
+const STEP = THREADS / TILE;
+const IS_CAST = FORMATS.x != FORMATS.y;
 
 const F64 = 0u;
 const F32 = 1u;
@@ -16,13 +22,9 @@ const E8M0 = 8u;
 
 // Each pair has the source first. Offsets and strides are in bytes, and wrap if they are negative.
 struct Copy {
-    formats: vec2<u32>,
-    widths: vec2<u32>,
     axis_count: u32,
     // The items, or the tiles, of all boxes.
     count: u32,
-    // How many neighbours along the first axis make an item: one, or a word of the destination.
-    pack: u32,
     // The innermost comes first: its two strides, and its length.
     axes: array<vec4<u32>, 6>,
     // Two pairs in each.
@@ -34,7 +36,7 @@ struct Copy {
 @group(0) @binding(1) var<storage, read_write> dst: array<atomic<u32>>;
 @group(0) @binding(2) var<uniform> copy: Copy;
 
-var<workgroup> tile: array<u32, 4096>;
+var<workgroup> tile: array<u32, TILE * TILE / PACK>;
 
 const SIGN = 0x80000000u;
 const INFINITE = 0x7f800000u;
@@ -69,12 +71,12 @@ fn from_f64(low: u32, high: u32) -> u32 {
         return (high & SIGN) | select(INFINITE, QUIET_NAN, is_nan);
     }
     let dropped = min(899u - min(exponent, 897u), 28u);
-    let kept = select(cut_off(mantissa, dropped), round_off(mantissa, dropped), copy.formats.y == F32);
+    let kept = select(cut_off(mantissa, dropped), round_off(mantissa, dropped), FORMATS.y == F32);
     return (high & SIGN) | (((max(exponent, 897u) - 897u) << 23u) + kept);
 }
 
 fn from_8_bits(byte: u32) -> u32 {
-    let format = copy.formats.x;
+    let format = FORMATS.x;
     let sign = (byte >> 7u) << 31u;
     let magnitude = byte & 0x7fu;
     if format == E8M0 {
@@ -110,38 +112,44 @@ fn to_f64(bits: u32) -> vec2<u32> {
     return vec2(normal << 29u, (bits & SIGN) | ((normal >> 3u) + (rebias << 20u)));
 }
 
-fn is_cast() -> bool {
-    return copy.formats.x != copy.formats.y;
-}
-
 // An element of at most a word, as the destination has it. One on its way to `F64` is an `f32`.
 fn load(at: u32) -> u32 {
     let word = src[at / 4u];
-    var bits = (word >> (8u * (at % 4u))) & (0xffffffffu >> (32u - 8u * min(copy.widths.x, 4u)));
-    if !is_cast() {
+    var bits = (word >> (8u * (at % 4u))) & (0xffffffffu >> (32u - 8u * min(WIDTHS.x, 4u)));
+    if !IS_CAST {
         return bits;
     }
-    if copy.formats.x == F64 {
+    if FORMATS.x == F64 {
         bits = from_f64(word, src[at / 4u + 1u]);
-    } else if copy.formats.x == F16 {
+    } else if FORMATS.x == F16 {
         let magnitude = bits & 0x7fffu;
         let finite = widen(magnitude, 10u, 15u);
         bits = ((bits >> 15u) << 31u) | select(finite, INFINITE | (magnitude & 0x3ffu), magnitude >= 0x7c00u);
-    } else if copy.formats.x == BF16 {
+    } else if FORMATS.x == BF16 {
         bits <<= 16u;
-    } else if copy.formats.x != F32 {
+    } else if FORMATS.x != F32 {
         bits = from_8_bits(bits);
     }
     // A NaN keeps only its sign.
     bits = select(bits, (bits & SIGN) | QUIET_NAN, (bits & ~SIGN) > INFINITE);
-    if copy.formats.y == F16 {
+    if FORMATS.y == F16 {
         return to_f16(bits);
     }
-    return select(bits, round_off(bits, 16u), copy.formats.y == BF16);
+    return select(bits, round_off(bits, 16u), FORMATS.y == BF16);
+}
+
+fn load_item(at: u32) -> u32 {
+    let stride = copy.axes[0].x;
+    if PACK == 4u {
+        return load(at) | (load(at + stride) << 8u) | (load(at + 2u * stride) << 16u) | (load(at + 3u * stride) << 24u);
+    } else if PACK == 2u {
+        return load(at) | (load(at + stride) << 16u);
+    }
+    return load(at);
 }
 
 fn store(at: u32, item: u32) {
-    let size = copy.pack * copy.widths.y;
+    let size = PACK * WIDTHS.y;
     if size == 4u {
         atomicStore(&dst[at / 4u], item);
     } else if size == 8u {
@@ -151,7 +159,7 @@ fn store(at: u32, item: u32) {
     } else {
         // The rest of the word is another thread's.
         let shift = 8u * (at % 4u);
-        atomicAnd(&dst[at / 4u], ~(((1u << (8u * size)) - 1u) << shift));
+        atomicAnd(&dst[at / 4u], ~(select(0xffffu, 0xffu, size == 1u) << shift));
         atomicOr(&dst[at / 4u], item << shift);
     }
 }
@@ -170,18 +178,14 @@ fn locate(first: u32, position: u32) -> vec2<u32> {
 @compute @workgroup_size(THREADS)
 fn elements(@builtin(global_invocation_id) id: vec3<u32>, @builtin(num_workgroups) groups: vec3<u32>) {
     for (var index = id.x; index < copy.count; index += groups.x * THREADS) {
-        let at = locate(0u, index * copy.pack);
-        if !is_cast() && copy.widths.x > 4u {
-            for (var word = 0u; word < copy.widths.x / 4u; word++) {
+        let at = locate(0u, index * PACK);
+        if !IS_CAST && WIDTHS.x > 4u {
+            for (var word = 0u; word < WIDTHS.x / 4u; word++) {
                 atomicStore(&dst[at.y / 4u + word], src[at.x / 4u + word]);
             }
             continue;
         }
-        var item = 0u;
-        for (var n = 0u; n < copy.pack; n++) {
-            item |= load(at.x + n * copy.axes[0].x) << (8u * n * copy.widths.y);
-        }
-        store(at.y, item);
+        store(at.y, load_item(at.x));
     }
 }
 
@@ -197,26 +201,38 @@ fn tiles(
     let rows = copy.axes[1];
     let across = (columns.z + TILE - 1u) / TILE;
     let down = (rows.z + TILE - 1u) / TILE;
-    let items = TILE / copy.pack;
+    let items = TILE / PACK;
     for (var index = group.x; index < copy.count; index += groups.x) {
         let column = index % across * TILE;
         let row = index / across % down * TILE;
         let at = locate(2u, index / across / down) + row * rows.xy + column * columns.xy;
-        let item_count = min(items, (columns.z - column) / copy.pack);
+        let item_count = min(items, (columns.z - column) / PACK);
         let row_count = min(TILE, rows.z - row);
 
         let own_row = thread % TILE;
-        for (var x = thread / TILE; x < item_count && own_row < row_count; x += THREADS / TILE) {
-            var item = 0u;
-            for (var n = 0u; n < copy.pack; n++) {
-                item |= load(at.x + own_row * rows.x + (x * copy.pack + n) * columns.x) << (8u * n * copy.widths.y);
+        let own = at.x + min(own_row, row_count - 1u) * rows.x;
+        if IS_CAST {
+            for (var x = thread / TILE; x < item_count; x += STEP) {
+                tile[x * TILE + (own_row ^ x)] = load_item(own + x * PACK * columns.x);
             }
-            tile[x * TILE + (own_row ^ x)] = item;
+        } else {
+            // Four loads run together, and past the edges they read the last item again. With casts,
+            // that much code would take a software adapter seconds to compile.
+            for (var first = thread / TILE; first < item_count; first += 4u * STEP) {
+                let x = first + vec4(0u, 1u, 2u, 3u) * STEP;
+                let starts = own + min(x, vec4(item_count - 1u)) * PACK * columns.x;
+                let loaded = vec4(load_item(starts.x), load_item(starts.y), load_item(starts.z), load_item(starts.w));
+                let places = x * TILE + (vec4(own_row) ^ x);
+                tile[places.x] = loaded.x;
+                tile[places.y] = loaded.y;
+                tile[places.z] = loaded.z;
+                tile[places.w] = loaded.w;
+            }
         }
         workgroupBarrier();
         let own_item = thread % items;
         for (var y = thread / items; y < row_count && own_item < item_count; y += THREADS / items) {
-            store(at.y + y * rows.y + own_item * copy.pack * columns.y, tile[own_item * TILE + (y ^ own_item)]);
+            store(at.y + y * rows.y + own_item * PACK * columns.y, tile[own_item * TILE + (y ^ own_item)]);
         }
         workgroupBarrier();
     }

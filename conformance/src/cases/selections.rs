@@ -212,7 +212,7 @@ async fn transpositions_of_every_width_are_exact(subject: &Subject) -> Verdict {
     let device = subject.open().await?;
     let mut random = Rng::with_seed(1);
     for dtype in [DType::U8, DType::BF16, DType::F32, DType::F64, DType::C128] {
-        for dims in [[1, 512, 640], [3, 131, 67], [2, 17, 260]] {
+        for dims in [[1, 512, 640], [3, 131, 67], [2, 17, 260], [1, 2114, 70]] {
             let array = Array::random(dtype, &dims, &mut random);
             let (bytes, expected) = (array.bytes(), array.permute(&[0, 2, 1]));
             let host = HostSlice::from_bytes(&bytes, dtype, dims)?.select();

@@ -84,6 +84,11 @@ impl Storage {
         self.ask(|buffer| buffer.span().cloned())
     }
 
+    /// Where it is on the device. Only foreign memory is not aligned as blocks are, and it never moves.
+    pub fn address(&self) -> u64 {
+        self.ask(|buffer| buffer.span().map_or(0, Span::address))
+    }
+
     pub fn largest_block(&self) -> u64 {
         self.mover.lock().limits().largest_block
     }

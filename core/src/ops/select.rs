@@ -10,7 +10,7 @@ use super::strided::{self, Elements, LARGEST_PIECE, Scratch};
 use super::write::write;
 use crate::error::Result;
 use crate::memory::HostBlock;
-use crate::mover::{Readable, Storage};
+use crate::mover::{self, Mover, Readable, Storage};
 use crate::order::yield_now;
 use crate::residency::Backup;
 use crate::shape::DType;
@@ -154,6 +154,33 @@ pub(crate) async fn read_selected(
         yield_now().await;
     }
     Ok(())
+}
+
+/// The same into a new block of `mover`'s host memory, which a DMA writes itself where it can.
+pub(crate) async fn selected_to_host(
+    plan: &Plan,
+    sources: &[Source<'_>],
+    mover: &Arc<Mover>,
+) -> Result<Arc<HostBlock>> {
+    let block = mover::allocate_host(mover, plan.layout.size()).await??;
+    let found = Sources::find(sources, None).await?;
+    let is_on_device = |part: &&Part| found.input(part.source).is_none();
+    let part =
+        plan.only_part().filter(is_on_device).filter(|part| narrower(part, plan) == plan.dtype());
+    match part.and_then(|part| found.elements(part)) {
+        Some(from) if strided::download_to_block(&from, plan.dtype(), &block).await? => {}
+        // SAFETY: the block is new, and not shared yet.
+        _ => {
+            read_selected(
+                plan,
+                sources,
+                Some(&mover.link),
+                Target::new(unsafe { block.bytes_mut() }),
+            )
+            .await?
+        }
+    }
+    Ok(block)
 }
 
 async fn stage(elements: Elements<'_>, dtype: DType) -> Result<Arc<HostBlock>> {

@@ -1,15 +1,17 @@
 //! Moves elements of a tensor that do not lie back to back, or that are cast.
 //!
 //! On the device that is one strided copy. Across the link it is a plain transfer and a strided copy,
-//! through scratch memory. Where the backend, the budget or the tensor's tier rules that out, the host
-//! reads or rewrites windows of the tensor.
+//! through scratch memory. Where the backend, the budget or the tensor's tier rules that out, long
+//! [runs](super::runs) still move together, and otherwise the host reads or rewrites windows of the tensor.
 
 use std::sync::Arc;
 
 use super::read::read;
+use super::runs::move_runs;
 use super::write::write;
 use crate::backend::copy_runs;
 use crate::error::{Direction, Result};
+use crate::memory::HostBlock;
 use crate::mover::{self, Storage};
 use crate::order::{Operation, yield_now};
 use crate::residency::Access;
@@ -64,8 +66,7 @@ pub(super) async fn copy_on_device(from: &Elements<'_>, to: &Elements<'_>) -> Re
 /// The copy, if it suits the device.
 fn lower(from: &Elements<'_>, to: &Elements<'_>) -> Option<StridedCopy> {
     let mover = &to.storage.mover;
-    // Only foreign memory is not aligned as blocks are.
-    let addresses = [from, to].map(|it| it.storage.span().map_or(0, |span| span.address()));
+    let addresses = [from, to].map(|it| it.storage.address());
     let copy = StridedCopy::between(&from.end, &to.end, addresses[0] | addresses[1]);
     let is_aligned =
         |side: usize| (addresses[side] + copy.starts[0][side]).is_multiple_of(copy.widths()[side]);
@@ -99,7 +100,7 @@ async fn submit(source: &Storage, target: &Storage, copy: &StridedCopy) -> Resul
     work.check().map(|()| true)
 }
 
-fn unless_refused<T>(outcome: Result<T>) -> Result<Option<T>> {
+pub(super) fn unless_refused<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(error) if error.is_refusal() => Ok(None),
         outcome => outcome.map(Some),
@@ -140,17 +141,74 @@ pub(super) async fn download(from: Elements<'_>, dtype: DType, target: Target<'_
             read(scratch, 0, target).await?;
             continue;
         }
-        let mut bytes = vec![0; end.size() as usize];
-        let mut buffer = Vec::new();
-        for (window, copy) in windows(StridedCopy::between(&from.end, &end, 0), 0) {
-            buffer.resize((window.end - window.start) as usize, 0);
-            read(storage, window.start, Target::new(&mut buffer)).await?;
-            copy.run_on_host(&buffer, &mut bytes);
-            yield_now().await;
+        let link = &storage.mover.link;
+        let block = link.host.allocate_in_passing(end.size())?;
+        if !download_runs(&from, dtype, &block).await? {
+            let mut buffer = Vec::new();
+            for (window, copy) in windows(StridedCopy::between(&from.end, &end, 0), 0) {
+                buffer.resize((window.end - window.start) as usize, 0);
+                read(storage, window.start, Target::new(&mut buffer)).await?;
+                // SAFETY: the block is new, and not shared.
+                copy.run_on_host(&buffer, unsafe { block.bytes_mut() });
+                yield_now().await;
+            }
         }
-        storage.mover.link.copy_all_on_host(Input::slice(&bytes), target, 0).await?;
+        link.copy_all_on_host(Input::block(&block), target, 0).await?;
     }
     Ok(())
+}
+
+/// The same with no staging, into a block that nobody reads yet. `false` if that cannot be done.
+pub(super) async fn download_to_block(
+    from: &Elements<'_>,
+    dtype: DType,
+    block: &Arc<HostBlock>,
+) -> Result<bool> {
+    let storage = from.storage;
+    // With one queue, a copy for each run takes longer than the way through scratch memory.
+    if !storage.mover.link.streams.is_single() && download_runs(from, dtype, block).await? {
+        return Ok(true);
+    }
+    let link = &storage.mover.link;
+    if !block.is_pinned_by(&link.host.pinning) || block.size > Scratch::MayEvict.size(storage) {
+        return Ok(false);
+    }
+    let scratch = Storage::blank(&storage.mover, &Layout::new(DType::U8, [block.size])?);
+    if !copy_on_device(from, &Elements { storage: &scratch, end: from.end.packed_as(dtype) })
+        .await?
+    {
+        return Ok(false);
+    }
+    if !link.streams.is_single() {
+        scratch.ready().await?;
+    }
+    let Some(mut holds) =
+        unless_refused(mover::acquire_one(&scratch, Access::Read, link.streams.download).await)?
+    else {
+        return Ok(false);
+    };
+    let hold = &mut holds.items[0];
+    let work = link.download_direct(hold.block(), hold.written.clone(), block);
+    hold.uses.add(work.fence());
+    drop(holds);
+    link.streams.finish(&work).await.map(|()| true)
+}
+
+async fn download_runs(from: &Elements<'_>, dtype: DType, block: &Arc<HostBlock>) -> Result<bool> {
+    if from.end.dtype != dtype {
+        return Ok(false);
+    }
+    match move_runs(from, block, 0, Direction::DeviceToHost).await? {
+        Some(work) => from.storage.mover.link.streams.finish(&work).await.map(|()| true),
+        None => Ok(false),
+    }
+}
+
+async fn upload_runs(input: Input<'_>, dtype: DType, to: &Elements<'_>) -> Result<bool> {
+    let Some((block, offset)) = input.in_block().filter(|_| dtype == to.end.dtype) else {
+        return Ok(false);
+    };
+    Ok(move_runs(to, block, offset, Direction::HostToDevice).await?.is_some())
 }
 
 /// Writes the elements from `input`, which has them as `dtype`, in row-major order.
@@ -164,6 +222,10 @@ pub(super) async fn upload(
     if let Some(start) = to.end.contiguous_start().filter(|_| to.end.dtype == dtype) {
         return write(storage, start, to.end.size(), input).await;
     }
+    // With one queue, a copy for each run takes longer than the way through scratch memory.
+    if !storage.mover.link.streams.is_single() && upload_runs(input, dtype, &to).await? {
+        return Ok(());
+    }
     for (offset, to, scratch) in pieces(&to, &to.end.strides.lens(), dtype, scratch.size(storage)) {
         let input = input.skip(offset);
         let end = to.end.packed_as(dtype);
@@ -175,8 +237,13 @@ pub(super) async fn upload(
             continue;
         }
         drop(scratch);
-        let mut bytes = vec![0; end.size() as usize];
-        storage.mover.link.copy_all_on_host(input, Target::new(&mut bytes), 0).await?;
+        let link = &storage.mover.link;
+        let block = link.host.allocate_in_passing(end.size())?;
+        // SAFETY: the block is new, and not shared yet.
+        link.copy_all_on_host(input, Target::new(unsafe { block.bytes_mut() }), 0).await?;
+        if upload_runs(Input::block(&block), dtype, &to).await? {
+            continue;
+        }
         let mut buffer = Vec::new();
         for (window, copy) in windows(StridedCopy::between(&end, &to.end, 0), 1) {
             let len = window.end - window.start;
@@ -184,7 +251,7 @@ pub(super) async fn upload(
             if len > copy.size(1) {
                 read(storage, window.start, Target::new(&mut buffer)).await?;
             }
-            copy.run_on_host(&bytes, &mut buffer);
+            copy.run_on_host(block.bytes(), &mut buffer);
             write(storage, window.start, len, Input::slice(&buffer)).await?;
             yield_now().await;
         }

@@ -7,7 +7,6 @@ use std::ops::RangeBounds;
 use super::{HostSlice, HostTensor, Tensor, TensorMut, Value, filled_vec};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::mover;
 use crate::ops::{self, Scratch, Source};
 use crate::order::Completion;
 use crate::portable::MaybeSend;
@@ -174,7 +173,14 @@ impl<'a> Selection<'a> {
     /// last of them is queued. A tensor that is larger than the budget stays on the host.
     pub fn to_device(self, device: &Device) -> Completion<'a, Tensor> {
         let owned = device.clone();
-        device.lazily(async move { self.make_tensor(owned).await })
+        device.lazily(async move {
+            let value = Value::blank(owned, self.layout().clone());
+            let plan = self.plan.in_whole_bytes();
+            let place = Strides::row_major(plan.shape().dims());
+            ops::write_selected(&plan, &self.sources(), value.storage(), place, Scratch::MayEvict)
+                .await?;
+            Ok(Tensor::new(value))
+        })
     }
 
     /// Copies the elements into the pooled, pinned memory of `device`, which is the fastest way off it
@@ -182,16 +188,8 @@ impl<'a> Selection<'a> {
     pub fn to_host(self, device: &Device) -> Completion<'a, HostTensor> {
         let owned = device.clone();
         device.lazily(async move {
-            if self.is_one_piece_on(&owned) {
-                // One DMA then writes the pinned memory, with no staging.
-                match self.make_tensor(owned.clone()).await {
-                    Err(error) if error.is_refusal() => {}
-                    tensor => return tensor?.to_host().await,
-                }
-            }
-            let block = mover::allocate_host(owned.mover(), self.byte_len()).await??;
-            // SAFETY: the block is new, and not shared yet.
-            self.read(Some(&owned), Target::new(unsafe { block.bytes_mut() })).await?;
+            let plan = self.plan.in_whole_bytes();
+            let block = ops::selected_to_host(&plan, &self.sources(), owned.mover()).await?;
             Ok(HostTensor::new(self.plan.layout, block))
         })
     }
@@ -215,7 +213,7 @@ impl<'a> Selection<'a> {
                 self.layout().check_element::<T>()?;
             }
             self.layout().check_whole(size_of_val(target) as u64)?;
-            self.read(self.device(), Target::new(bytemuck::cast_slice_mut(target))).await
+            self.read(Target::new(bytemuck::cast_slice_mut(target))).await
         })
     }
 
@@ -223,36 +221,13 @@ impl<'a> Selection<'a> {
         completion(self.device().cloned(), async move {
             checked?;
             // SAFETY: `read` fills every byte.
-            unsafe { filled_vec(self.byte_len(), |target| self.read(self.device(), target)) }.await
+            unsafe { filled_vec(self.byte_len(), |target| self.read(target)) }.await
         })
     }
 
-    async fn make_tensor(&self, device: Device) -> Result<Tensor> {
-        let value = Value::blank(device, self.layout().clone());
-        let plan = self.plan.in_whole_bytes();
-        let place = Strides::row_major(plan.shape().dims());
-        ops::write_selected(&plan, &self.sources(), value.storage(), place, Scratch::MayEvict)
-            .await?;
-        Ok(Tensor::new(value))
-    }
-
-    async fn read(&self, device: Option<&Device>, target: Target<'_>) -> Result<()> {
-        let link = device.map(|device| &device.mover().link);
+    async fn read(&self, target: Target<'_>) -> Result<()> {
+        let link = self.device().map(|device| &device.mover().link);
         ops::read_selected(&self.plan.in_whole_bytes(), &self.sources(), link, target).await
-    }
-
-    /// Whether all of it is only on `device`, crosses the link as it is, and fits scratch memory there.
-    fn is_one_piece_on(&self, device: &Device) -> bool {
-        let suits = |source: &Selected<'_>| match source {
-            Selected::Tensor(tensor) if tensor.device() == device => {
-                let storage = tensor.0.storage();
-                storage.backup().is_none() && self.byte_len() <= Scratch::MayEvict.size(storage)
-            }
-            _ => false,
-        };
-        device.capabilities().strided_copies
-            && self.sources.iter().all(suits)
-            && self.plan.parts.iter().all(|part| part.dtype.bits() >= self.dtype().bits())
     }
 
     fn device(&self) -> Option<&Device> {

@@ -80,6 +80,12 @@ impl<'a> Input<'a> {
         Self { start: self.start + bytes, ..self }
     }
 
+    /// The block and the offset there, if it is in one.
+    pub fn in_block(&self) -> Option<(&'a Arc<HostBlock>, u64)> {
+        let Origin::Block(block) = self.origin else { return None };
+        Some((block, self.start))
+    }
+
     pub fn in_memory(&self) -> Option<&'a [u8]> {
         match self.origin {
             Origin::Slice(bytes) => bytes.get(self.start as usize..),

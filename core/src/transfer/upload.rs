@@ -188,6 +188,10 @@ impl Upload<'_> {
         let (stores, most) =
             if has_choice { link.stores.choose(left) } else { (Stores::Cached, left) };
         let batch = Batch::new(link, progress.done..progress.done + most);
+        // The threads are asleep before the last chunks have crossed, and the device reads the cache of an
+        // idle core several times slower. So a long upload writes those past the cache.
+        let last_chunks = (link.window() as u64 + 1) * link.staging.slot_size;
+        let tail = if has_choice && len >= 2 * last_chunks { len - last_chunks } else { len };
         let reserved = has_choice.then(|| link.staging.reserved());
         let shared = HotLock::new((progress, Pace::default()));
         let filling = Filling::new(&batch, &link.streams);
@@ -198,6 +202,7 @@ impl Upload<'_> {
                     chunk.slot.span.part(piece.start - chunk.range.start, piece.end - piece.start);
                 // SAFETY: the piece is this thread's, and no DMA uses the slot yet.
                 let bytes = unsafe { part.host_bytes_mut() };
+                let stores = if piece.start >= tail { Stores::Streaming } else { stores };
                 fill(bytes, input.skip(piece.start), stores, &mut bounce)?;
                 let Some(Chunk { mut slot, range }) = Arc::into_inner(chunk) else { continue };
                 let size = (range.end - range.start).next_multiple_of(COPY_ALIGNMENT);
