@@ -57,6 +57,27 @@ fn a_late_failure_fails_what_depends_on_it_and_nothing_else() {
 }
 
 #[test]
+fn a_scatter_that_is_refused_midway_fails_its_tensor_in_every_tier() {
+    for call in [Call::ToDevice, Call::OnDevice] {
+        let rig = Rig::new(Options::new().budget(8 * MIB));
+        let rows = noisy(&rig.device, 2 * MIB, 1).0.reshape([512, 4096]).unwrap();
+        let host = rows.to_host().wait().unwrap();
+        let cache = noisy(&rig.device, 4 * MIB, 2).0.reshape([1024, 4096]).unwrap();
+        // Its backup must not come back as its value.
+        cache.to_host().wait().unwrap();
+        let mut cache = cache.try_into_mut().unwrap();
+        let indices: Vec<_> = (0..512).map(|n| n * 389 % 1024).collect();
+        let source = if call == Call::ToDevice { host.select() } else { rows.select() };
+        rig.refuse(call, 450, Backend);
+        assert_fails(cache.scatter_rows(&indices, source).wait(), Backend, &["injected"]);
+        for _ in ["on the device", "evicted"] {
+            assert_fails(cache.to_vec::<u8>().wait(), Backend, &["injected"]);
+            rig.device.zeros(DType::U8, [8 * MIB]).wait().unwrap();
+        }
+    }
+}
+
+#[test]
 fn a_failed_swap_or_eviction_loses_nothing() {
     for fail in WAYS {
         for pinned_budget in [0, 256 * MIB] {

@@ -159,6 +159,13 @@ const FUTURES: &[(&str, Start)] = &[
     ("write", |s, a| a.of(s.writable.write(&s.buffer))),
     ("write_bytes", |s, a| a.of(s.writable.write_bytes(3, &bytemuck::cast_slice(&s.buffer)[6..]))),
     ("copy_from", |s, a| a.of(s.writable.copy_from(&s.busy))),
+    ("select to_device", |s, a| a.of(s.busy.select().step_by(0, -2).unwrap().to_device(&s.twin))),
+    ("select to_host", |s, a| a.of(s.busy.select().step_by(0, 3).unwrap().to_host(&s.device))),
+    ("select read_into", |s, a| a.of(s.busy.select().step_by(0, -1).unwrap().read_into(&mut s.buffer))),
+    ("scatter_rows", |s, a| {
+        let rows: Vec<_> = (0..WORDS).rev().collect();
+        a.of(s.writable.scatter_rows(&rows, HostSlice::new(&s.buffer, [WORDS]).unwrap().select()))
+    }),
     ("on_host_mut", |s, a| a.of(s.unified.on_host_mut::<u32>())),
     ("advise", |s, a| a.of(s.unified.advise(Advice::ReadMostly))),
     ("launch", |s, a| a.of(s.device.launch(&kernel("axpy")).input(&s.busy).input(&s.evicted).write(&mut s.writable).scalar(1u32).scalar(WORDS))),

@@ -29,11 +29,13 @@ struct Shader {
     pipeline: Option<ComputePipeline>,
 }
 
+/// The entry point, the formats, the widths, and the elements per word.
+type Variant = (&'static str, [u32; 2], [u64; 2], u64);
+
 pub(crate) struct Shaders {
     copy: Shader,
     crc32c: Shader,
-    /// By entry point, formats, widths and pack.
-    strided: HashMap<(&'static str, [u32; 2], [u64; 2], u64), Shader>,
+    strided: HashMap<Variant, Shader>,
 }
 
 impl Shaders {
@@ -96,7 +98,10 @@ impl Shaders {
             let starts: Vec<_> = copy.starts.iter().map(in_binding).collect();
             let pack = elements_per_word(&copy, &starts);
             // A tile holds words.
-            let is_tiled = copy.is_transpose() && (copy.is_cast() || copy.widths()[0] <= 4);
+            let room = u64::from(context.limits.max_compute_workgroup_storage_size);
+            let is_tiled = copy.is_transpose()
+                && (copy.is_cast() || copy.widths()[0] <= 4)
+                && TILE * TILE / pack * 4 <= room;
             let (entry, per_box, per_group) = match is_tiled {
                 true => ("tiles", copy.tiles(TILE), 1),
                 false => ("elements", copy.box_len() / pack, THREADS),

@@ -35,12 +35,14 @@ pub fn open(
     Completion::new(async move {
         // Limits do not tell: a GL 3.3 device has nonzero ones, and no compute shaders.
         let source = wgpu::ShaderSource::Wgsl("@compute @workgroup_size(1) fn main() {}".into());
-        context.catching(|| Ok(context.pipeline(source, None, None))).map_err(|error| {
-            Error::new(
-                ErrorKind::Unsupported,
-                format!("the wgpu device runs no compute shaders: {error}"),
-            )
-        })?;
+        context.catching(|| Ok(context.pipeline(source, None, None, Default::default()))).map_err(
+            |error| {
+                Error::new(
+                    ErrorKind::Unsupported,
+                    format!("the wgpu device runs no compute shaders: {error}"),
+                )
+            },
+        )?;
         crate::register_with(&mut registry, Shared(context))?;
         registry.open(options.device(PlatformId::WGPU)).await
     })

@@ -126,6 +126,16 @@ fn a_device_without_compute_shaders_is_refused(app: &App) {
     );
 }
 
+fn a_transposition_works_within_the_downlevel_limits(app: &App) {
+    let required_limits = wgpu::Limits::downlevel_defaults();
+    let wanted = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
+    let (gpu, queue) = pollster::block_on(app.adapter.request_device(&wanted)).unwrap();
+    let device = wgpu_31::open(&gpu, &queue, Options::new()).wait().unwrap();
+    let matrix = device.upload(Vec::from_iter(0..7000u32), [70, 100]).wait().unwrap();
+    let turned = matrix.select().permute(&[1, 0]).unwrap().to_vec::<u32>().wait().unwrap();
+    assert_eq!(turned, Vec::from_iter((0..7000).map(|n| n % 70 * 100 + n / 70)));
+}
+
 fn a_loss_is_noticed_without_the_callback(app: &App) {
     let [saved, unsaved] = [1u32, 2].map(|value| app.device.upload([value], [1]).wait().unwrap());
     saved.to_host().wait().unwrap();
@@ -182,6 +192,7 @@ fn main() -> std::process::ExitCode {
         a_buffer_that_does_not_suit_is_refused,
         the_applications_handlers_stay_its_own,
         a_device_without_compute_shaders_is_refused,
+        a_transposition_works_within_the_downlevel_limits,
         a_loss_is_noticed_without_the_callback,
         the_applications_callbacks_may_drop_tensors_or_panic,
         a_large_upload_lets_frames_through,

@@ -13,9 +13,9 @@ use crate::{
 /// Makes a tensor on the stream's device of a DLPack tensor.
 ///
 /// It shares the memory, outside the budget, and runs the deleter after the last work on it. It is
-/// a copy instead if the tensor is not row-major, or if the memory is read-only, is not aligned to 4 bytes and to its elements, does
-/// not end at a multiple of 4 bytes, or is the host's where the device is not the CPU. The deleter
-/// also runs if this fails.
+/// a copy instead if the tensor is not row-major, or if the memory is read-only, is not aligned to
+/// 4 bytes and to its elements, does not end at a multiple of 4 bytes, or is the host's where the
+/// device is not the CPU. The deleter also runs if this fails.
 pub fn import(mut managed: ManagedTensor, stream: &ComputeStream) -> Completion<'static, Tensor> {
     let stream = stream.clone();
     Completion::new(async move {

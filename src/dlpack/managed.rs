@@ -59,6 +59,7 @@ impl ManagedTensor {
     /// The structure and the memory that it describes are valid until its deleter runs, which any
     /// thread may do. Until then nothing else writes that memory, or reads it once a tensor that is
     /// imported from it is written. On CUDA, the stream that it is imported on waits for its writer.
+    /// The memory of a strided tensor includes the gaps between its elements, which may be read too.
     pub unsafe fn from_raw(pointer: NonNull<c_void>) -> Self {
         Self(Form::Versioned(pointer.cast()), Mutex::default())
     }

@@ -85,10 +85,6 @@ impl Checkpoint {
     fn new(name: String, listing: Result<Listing>) -> Result<Self> {
         let checked = listing.and_then(|listing| Ok((index_by_name(&listing)?, listing)));
         let (by_name, listing) = checked.map_err(|error| error.context(&name))?;
-        let decoder = Arc::default();
-        for entry in &listing.entries {
-            entry.decoder.get_or_init(|| Arc::clone(&decoder));
-        }
         Ok(Self(Arc::new(Open { name, listing, by_name })))
     }
 

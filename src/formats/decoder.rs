@@ -14,7 +14,7 @@ const WINDOW: u64 = 8;
 /// So many tensors can be decoded in turns without starting anew.
 const CURSORS: usize = 4;
 
-/// A checkpoint's entries share one, which bounds its memory. The oldest of each list come first.
+/// Entries that are attached together share one, which bounds its memory. The oldest of each list come first.
 #[derive(Default)]
 pub(super) struct Decoder {
     /// Each with its entry's id, and the number of the piece that it has come to.

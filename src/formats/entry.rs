@@ -36,7 +36,7 @@ pub struct Entry {
     selected: Option<Arc<Selected>>,
     /// Tells its bytes from the others that its decoder holds.
     pub(super) id: u64,
-    pub(super) decoder: OnceLock<Arc<Mutex<Decoder>>>,
+    decoder: OnceLock<Arc<Mutex<Decoder>>>,
 }
 
 impl Entry {
@@ -144,6 +144,10 @@ impl Entry {
         Ok(Self { name, ..parts[0].with(Selected { plan, sources: sources.concat() }) })
     }
 
+    pub(super) fn decoded_by(&self, decoder: &Arc<Mutex<Decoder>>) -> Self {
+        Self { decoder: decoder.clone().into(), ..self.clone() }
+    }
+
     fn selected(&self) -> Selected {
         self.selected.as_deref().cloned().unwrap_or_else(|| Selected {
             plan: Plan::new(self.dtype, &self.shape),
@@ -160,7 +164,7 @@ impl Entry {
         let (content, offset) = selected.content();
         let (dtype, shape) = (selected.plan.dtype(), selected.plan.shape().clone());
         let new = Self::new(self.name.clone(), dtype, shape, self.file.clone(), content, offset);
-        Self { selected: Some(Arc::new(selected)), decoder: self.decoder.clone(), ..new }
+        Self { selected: Some(Arc::new(selected)), ..new }
     }
 
     /// The same elements before their cast, if that widens them.

@@ -45,6 +45,7 @@ pub(super) async fn load(
 /// A remote entry is loaded, since a device's threads cannot wait for it.
 pub(super) async fn attach(device: &Device, entries: &[Entry]) -> Result<Vec<Tensor>> {
     let mut tensors = Vec::with_capacity(entries.len());
+    let decoder = Default::default();
     for run in entries.chunk_by(|a, b| a.content.is_remote() == b.content.is_remote()) {
         if run[0].content.is_remote() {
             let total = run.iter().map(Entry::byte_len).sum();
@@ -52,7 +53,7 @@ pub(super) async fn attach(device: &Device, entries: &[Entry]) -> Result<Vec<Ten
             continue;
         }
         for entry in run {
-            let tensor = device.attach(entry.clone(), entry.dtype, &entry.shape)?;
+            let tensor = device.attach(entry.decoded_by(&decoder), entry.dtype, &entry.shape)?;
             tensor.set_name(&entry.name);
             tensors.push(tensor);
         }

@@ -55,7 +55,11 @@ impl Buffered for Selected {
     fn cursor(self: Arc<Self>, end: u64) -> Box<dyn Cursor> {
         let cursors = self.sources.iter().map(|(content, _)| content.cursor(u64::MAX)).collect();
         let size = self.plan.shape().byte_len_as(self.plan.dtype());
-        let slab_size = self.plan.is_scattered().then_some(LEAST_SLAB.max(size / MOST_SLABS));
+        // Going back in what is inflated means starting anew.
+        let is_decoded = |it: &Content| matches!(it, Content::Buffered(_)) && !it.is_remote();
+        let goes_back = self.plan.sources_out_of_order().any(|it| is_decoded(&self.sources[it].0));
+        let slab_size =
+            (goes_back || self.plan.is_scattered()).then_some(LEAST_SLAB.max(size / MOST_SLABS));
         let reader = Reader { selected: self, cursors, window: Vec::new() };
         Box::new(Selecting { reader, end: end.min(size), slab_size, held: 0..0, slab: Vec::new() })
     }

@@ -1,5 +1,8 @@
 //! Entries that are sliced, permuted, cast or concatenated.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use tensorferry::{
     Checkpoint, CheckpointWriter, DType, Entry, ErrorKind, Format, HostSlice, MIB, Options, ReadAt,
     Result, Selection, crc32c,
@@ -108,6 +111,36 @@ fn a_remote_slice_fetches_close_rows_together_and_skips_far_ones() {
     server.requests();
     whole.slice(1, 2..4).unwrap().slice(2, ..128).unwrap().checksum().wait().unwrap();
     assert_eq!(server.requests(), [1024 + 128; 8]);
+}
+
+#[test]
+fn a_deflated_member_is_inflated_once_in_whatever_order_its_rows_are_taken() {
+    struct Counted(Vec<u8>, Arc<AtomicU64>);
+
+    impl AsRef<[u8]> for Counted {
+        fn as_ref(&self) -> &[u8] {
+            self.1.fetch_add(1, Ordering::Relaxed);
+            &self.0
+        }
+    }
+
+    let array = member("w", DType::U8, &[2200, 16_000]);
+    let all = HostSlice::new(&array.bytes, &array.shape).unwrap().select();
+    let archive = zip(&[("w.npy", &npy("|u1", false, &array.shape, &array.bytes))], true);
+    let reads = Arc::new(AtomicU64::new(0));
+    let checkpoint = Checkpoint::from_bytes("w.npz", Counted(archive, reads.clone())).unwrap();
+    let whole = &checkpoint.entries()[0];
+    let repeated: Vec<_> = (0..3000).map(|n| n * n % 2200).collect();
+    whole.checksum().wait().unwrap();
+    let one_pass = reads.swap(0, Ordering::Relaxed);
+    for (entry, selection) in [
+        both!(whole, all, .step_by(0, -1)),
+        both!(whole, all, .gather_rows(&repeated)),
+        both!(whole, all, .slice(1, 1..).step_by(1, -1)),
+    ] {
+        assert_eq!(entry.checksum().wait().unwrap(), crc32c(&selection.to_bytes().wait().unwrap()));
+        assert!(reads.swap(0, Ordering::Relaxed) <= one_pass);
+    }
 }
 
 #[test]

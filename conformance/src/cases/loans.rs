@@ -93,9 +93,10 @@ async fn a_lent_tensor_has_a_region_of_its_own_where_the_device_says_so(
     subject: &Subject,
 ) -> Verdict {
     let device = subject.open_with_budget(16 * MIB).await?;
-    let tensors = many_noisy(&device, 6, 1001).await?;
+    let mut tensors = many_noisy(&device, 6, 1001).await?;
     tensors[1].0.swap_out().await?;
     let _lease = tensors[2].0.lease().await?;
+    tensors.push((tensors[3].0.view_rows(256..)?, tensors[3].1[256..].to_vec()));
     for _ in 0..2 {
         for (tensor, bytes) in &tensors {
             let loan = tensor.lend(&device.stream()).await?;

@@ -11,6 +11,7 @@ cases![
     random_selections_match_the_naive_model,
     random_selections_match_it_under_a_tight_budget,
     transpositions_of_every_width_are_exact,
+    heads_and_positions_change_places,
     a_column_shard_sends_only_its_own_bytes,
     q_k_and_v_become_one_tensor_with_no_other_memory,
     scattered_rows_go_out_and_back_by_themselves,
@@ -226,6 +227,19 @@ async fn transpositions_of_every_width_are_exact(subject: &Subject) -> Verdict {
                 same_bytes(&turned.to_bytes().await?, &expected)?;
             }
         }
+    }
+    Ok(())
+}
+
+async fn heads_and_positions_change_places(subject: &Subject) -> Verdict {
+    let device = subject.open().await?;
+    for dims in [[700, 130, 2], [90, 33, 64]] {
+        let array = Array::random(DType::BF16, &dims, &mut Rng::with_seed(1));
+        let attached = device.attach(File(array.bytes()), array.dtype, dims)?;
+        let turned = attached.select().permute(&[1, 0, 2])?;
+        let expected = array.permute(&[1, 0, 2]).bytes();
+        holds(&turned.clone().to_device(&device).await?, &expected).await?;
+        same_bytes(&turned.to_bytes().await?, &expected)?;
     }
     Ok(())
 }

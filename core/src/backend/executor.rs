@@ -205,7 +205,8 @@ pub unsafe trait Stream: Any + MaybeSend {
     /// Copies elements between two tensors, which may share a region, and casts them if `copy` says
     /// so. The other bytes of `dst` keep their values. An error may leave some elements copied.
     ///
-    /// Only called with [`Capabilities::strided_copies`].
+    /// Only called with [`Capabilities::strided_copies`]. The default, for a stream that wraps another,
+    /// makes a plain copy of each run of bytes, and cannot cast.
     ///
     /// # Safety
     ///

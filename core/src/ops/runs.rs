@@ -84,7 +84,9 @@ pub(super) async fn move_runs(
         }
         Ok(())
     };
-    let operation = Operation::copy(direction, None, Label::copy("rows", end.size())).keeping(host);
+    let mut operation =
+        Operation::copy(direction, None, Label::copy("rows", end.size())).keeping(host);
+    operation.may_fail_midway = true;
     let work = holds.submit(stream, operation, queue);
     work.check()?;
     crossed.fetch_add(end.size(), Ordering::Relaxed);

@@ -169,15 +169,10 @@ pub(crate) async fn selected_to_host(
         plan.only_part().filter(is_on_device).filter(|part| narrower(part, plan) == plan.dtype());
     match part.and_then(|part| found.elements(part)) {
         Some(from) if strided::download_to_block(&from, plan.dtype(), &block).await? => {}
-        // SAFETY: the block is new, and not shared yet.
         _ => {
-            read_selected(
-                plan,
-                sources,
-                Some(&mover.link),
-                Target::new(unsafe { block.bytes_mut() }),
-            )
-            .await?
+            // SAFETY: the block is new, and not shared yet.
+            let target = Target::new(unsafe { block.bytes_mut() });
+            read_selected(plan, sources, Some(&mover.link), target).await?
         }
     }
     Ok(block)

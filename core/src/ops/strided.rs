@@ -87,8 +87,9 @@ async fn submit(source: &Storage, target: &Storage, copy: &StridedCopy) -> Resul
     let [src, dst] =
         [source, target].map(|it| holds.block(it.key).expect("it is not empty").part(0, it.size));
     let label = Label::copy("strided", copy.size(1));
-    let operation = Operation::copy(Direction::DeviceToDevice, None, label);
+    let mut operation = Operation::copy(Direction::DeviceToDevice, None, label);
     let is_one_run = copy.as_run().is_some();
+    operation.may_fail_midway = !is_one_run;
     // SAFETY: both blocks are held, this has the only handle to the one that it writes, and the elements
     // lie within them.
     let work = holds.submit(stream, operation, |stream| unsafe {

@@ -31,6 +31,8 @@ pub(crate) struct Operation {
     pub keep: Option<Kept>,
     pub direction: Option<Direction>,
     pub label: Label,
+    /// It is queued in several calls, so an error does not mean that nothing was written.
+    pub may_fail_midway: bool,
 }
 
 impl Operation {
@@ -199,7 +201,7 @@ impl Streams {
 
         let mut log = self.timelines.log.lock();
         let fence = Fence { stream: id, tick: log.timelines[id.0].submitted + 1 };
-        let work = Work::new(fence, queued.is_err());
+        let work = Work::new(fence, queued.is_err() && !operation.may_fail_midway);
         let Operation { mut inputs, keep, direction, .. } = operation;
         if let Err(error) = queued {
             log.fail(&work, in_direction(error, direction));

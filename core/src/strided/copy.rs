@@ -252,7 +252,9 @@ impl StridedCopy {
         let spread = self.spread(side);
         if spread.end - spread.start > reach(&axis) {
             self.starts.sort_unstable_by_key(|start| start[side]);
-            let starts = self.starts.split_off(self.starts.len() / 2);
+            // Equal starts stay together, so that their bytes are read once.
+            let middle = self.starts[self.starts.len() / 2][side].max(spread.start + 1);
+            let starts = self.starts.split_off(self.starts.partition_point(|it| it[side] < middle));
             return Some(Self { starts, axes: self.axes.clone(), ..*self });
         }
         let mut other = (reach(&axis) > 0).then(|| self.clone())?;

@@ -44,7 +44,9 @@ impl Part {
 
     /// Whether reading it piece by piece would go over all of its source for each piece.
     pub fn is_scattered(&self) -> bool {
-        self.strides.is_transposed() && self.strides.count() * self.dtype.bits() / 8 > PIECE
+        let bits = self.dtype.bits();
+        self.strides.count() * bits / 8 > PIECE
+            && self.strides.is_transposed(StridedCopy::SMALL_GAP * 8 / bits)
     }
 
     /// The same box of a source that holds just its elements, in row-major order.
@@ -236,6 +238,11 @@ impl Plan {
     /// Whether it is best read in large slabs, since each may cost a pass over a source.
     pub fn is_scattered(&self) -> bool {
         self.parts.iter().any(Part::is_scattered)
+    }
+
+    /// The sources that it does not read from their start to their end.
+    pub fn sources_out_of_order(&self) -> impl Iterator<Item = usize> {
+        self.parts.iter().filter(|part| !part.strides.is_forwards()).map(|part| part.source)
     }
 
     /// The same bytes with a dtype that has whole ones, which every way of running a plan needs.

@@ -115,11 +115,22 @@ impl Strides {
         axes
     }
 
-    /// Whether neighbours in memory are neighbours along another dimension than the last.
-    pub fn is_transposed(&self) -> bool {
+    /// Whether a dimension moves less far in memory than a later one does, which is the last one, or
+    /// leaves runs of fewer than `least_run` elements.
+    pub fn is_transposed(&self, least_run: u64) -> bool {
         let moves = |dim: &&Dim| dim.len > 1 && dim.stride != 0;
-        let mut strides = self.dims.iter().filter(moves).map(|dim| dim.stride.abs());
-        strides.next_back().is_some_and(|last| strides.any(|stride| stride < last))
+        let strides: SmallVec<[_; 4]> =
+            self.dims.iter().filter(moves).map(|dim| dim.stride.unsigned_abs()).collect();
+        strides.last().is_some_and(|last| strides.iter().any(|stride| stride < last))
+            || strides.windows(2).any(|pair| pair[0] < pair[1].min(least_run))
+    }
+
+    /// Whether each element lies behind the one before it.
+    pub fn is_forwards(&self) -> bool {
+        let dims = self.dims.iter().filter(|dim| dim.len > 1);
+        let rises = |dim: &Dim| dim.indices.as_ref().is_none_or(|it| it.is_sorted_by(|a, b| a < b));
+        dims.clone().all(|dim| dim.stride > 0 && rises(dim))
+            && dims.is_sorted_by(|outer, inner| outer.stride > inner.stride)
     }
 }
 

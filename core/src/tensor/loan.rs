@@ -71,6 +71,11 @@ impl<'a> Loan<'a> {
         device.lazily(async move {
             tensor.device().check_is(stream.device(), "the stream")?;
             let id = stream.id();
+            let tensor =
+                match tensor.0.is_part() && tensor.device().capabilities().lends_whole_regions {
+                    true => tensor.copy().await?.freeze(),
+                    false => tensor,
+                };
             let begin = |mut tensors: Vec<Tensor>| async move {
                 let tensor = tensors.remove(0);
                 Ok((ops::begin_loan(tensor.0.storage(), access, id).await?, tensor))

@@ -84,6 +84,7 @@ enum Memory {
     View {
         base: Tensor,
         offset: u64,
+        is_aligned: bool,
     },
 }
 

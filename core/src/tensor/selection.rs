@@ -63,7 +63,8 @@ impl TensorMut {
     }
 
     /// Replaces row `indices[n]` with row `n` of `rows`, whose dtype and other dimensions are the same.
-    /// An index that is no row, or that comes twice, is refused before anything is written.
+    /// An index that is no row, or that comes twice, is refused before anything is written. If the device
+    /// fails while it writes, so does the tensor.
     pub fn scatter_rows<'a, I: Copy + TryInto<u64> + Debug>(
         &'a mut self,
         indices: &[I],

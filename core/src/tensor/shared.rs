@@ -30,13 +30,15 @@ impl Tensor {
     }
 
     /// How many handles its memory has, counting views. Whatever those that are gone did has happened.
-    /// A view of a part is never the only one.
+    /// A view for which kernels may get a copy is never the only one, so it is never written.
     pub(crate) fn handles(&self) -> usize {
         let count = Arc::strong_count(&self.0);
         std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
         match &self.0.memory {
             Memory::Own(_) => count,
-            Memory::View { base, .. } => count + base.handles() - usize::from(!self.0.is_part()),
+            Memory::View { base, is_aligned, .. } => {
+                count + base.handles() - usize::from(*is_aligned && !self.0.is_part())
+            }
         }
     }
 

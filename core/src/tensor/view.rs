@@ -2,7 +2,7 @@
 
 use std::ops::RangeBounds;
 
-use super::{Memory, Tensor, Value};
+use super::{Memory, Origin, Tensor, Value};
 use crate::backend::{ALIGNMENT, COPY_ALIGNMENT};
 use crate::error::Result;
 use crate::shape::{DType, IntoShape, Layout};
@@ -27,8 +27,8 @@ impl Tensor {
     ///
     /// The view keeps the whole tensor alive, and the two swap as one: hints, leases and kernels act on
     /// all of it. A kernel, lease or loan gets a hidden copy of the rows if the whole does not fit, or if
-    /// they do not start at a multiple of 4 bytes and of the element (of 256 bytes on wgpu). The view is
-    /// never written in place, so donating it copies it.
+    /// they do not start at a multiple of 4 bytes (of 8 for wider elements, and of 256 on wgpu, where a
+    /// loan always gets a copy). The view is never written in place, so donating it copies it.
     pub fn view_rows(&self, rows: impl RangeBounds<u64>) -> Result<Self> {
         let (layout, bytes) = self.layout().rows(rows)?;
         Ok(self.view(layout, bytes.start))
@@ -44,20 +44,24 @@ impl Tensor {
             Memory::Own(_) => self,
             Memory::View { base, .. } => base,
         };
-        let memory = Memory::View { base: base.clone(), offset: self.0.offset() + offset };
+        let offset = self.0.offset() + offset;
+        let is_aligned = self.suits_kernels_at(offset, layout.dtype);
+        let memory = Memory::View { base: base.clone(), offset, is_aligned };
         Self::new(Value { memory, layout, origin, device })
+    }
+
+    fn suits_kernels_at(&self, offset: u64, dtype: DType) -> bool {
+        if !self.device().capabilities().addresses {
+            return offset.is_multiple_of(ALIGNMENT);
+        }
+        let foreign = (self.0.origin == Origin::Foreign).then(|| self.0.storage().span());
+        let start = foreign.flatten().map_or(0, |span| span.address()) + offset;
+        start.is_multiple_of((dtype.bits() / 8).clamp(COPY_ALIGNMENT, 8))
     }
 
     /// Whether a kernel can be given its bytes where they lie.
     pub(crate) fn is_aligned(&self) -> bool {
-        let for_elements = (self.dtype().bits() / 8).clamp(COPY_ALIGNMENT, 8);
-        let has_addresses = self.device().capabilities().addresses;
-        let start = match self.0.origin {
-            super::Origin::Foreign => self.0.storage().span().filter(|_| has_addresses),
-            _ => None,
-        };
-        let start = start.map_or(0, |span| span.address()) + self.0.offset();
-        start.is_multiple_of(if has_addresses { for_elements } else { ALIGNMENT })
+        !matches!(self.0.memory, Memory::View { is_aligned: false, .. })
     }
 
     /// Has `attempt` get the tensors onto the device. Views that cannot be used where they lie are
