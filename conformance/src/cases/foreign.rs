@@ -16,7 +16,7 @@ cases![
 ];
 
 /// Memory that the device's pool knows nothing of.
-pub(super) fn allocate_elsewhere(subject: &Subject, device: &Device, size: u64) -> Result<Region> {
+fn allocate_elsewhere(subject: &Subject, device: &Device, size: u64) -> Result<Region> {
     subject.registry.allocator(device.id(), MemoryKind::Device, device.executor())?.allocate(size)
 }
 

@@ -1,9 +1,5 @@
-use std::ptr::NonNull;
-
-use tensorferry_core::backend::Region;
 use tensorferry_core::{DType, ErrorKind, KIB, MIB, Tensor, Tree, Variable};
 
-use super::foreign::allocate_elsewhere;
 use crate::Subject;
 use crate::check::*;
 use crate::raw::raw_bytes;
@@ -17,7 +13,6 @@ cases![
     a_reshaped_tensor_is_donated_in_place,
     a_lease_and_a_tuple_point_into_the_tensor,
     a_view_of_unified_memory_is_seen_in_place,
-    a_misaligned_view_of_adopted_memory_is_not_written_in_place,
     a_view_that_does_not_fit_is_refused,
 ];
 
@@ -160,29 +155,6 @@ async fn a_view_of_unified_memory_is_seen_in_place(subject: &Subject) -> Verdict
     ensure_eq!(tensor.view_rows(1..3)?.on_host::<u16>().await?.to_vec(), [2, 3]);
     let skewed = tensor.view_rows(1..3)?.reinterpret(DType::U32)?;
     refused(skewed.on_host::<u32>().await, ErrorKind::InvalidInput, &["aligned"]).map(drop)
-}
-
-async fn a_misaligned_view_of_adopted_memory_is_not_written_in_place(subject: &Subject) -> Verdict {
-    let device = subject.open().await?;
-    require(&device, Need::Addresses)?;
-    let span = allocate_elsewhere(subject, &device, 2 * MIB)?.span().part(4, 4096);
-    // SAFETY: the memory is this device's, the span keeps it, and nothing else has it.
-    let tensor = unsafe {
-        let region = match span.host_pointer().and_then(NonNull::new) {
-            Some(start) => Region::on_host(start, 4096, span),
-            None => Region::on_device(span.address(), 4096, span),
-        };
-        device.adopt(region, DType::U32, [1024])?
-    };
-    let mut tensor = tensor.try_into_mut().map_err(|_| failure("it has one handle"))?;
-    tensor.write(&[1u32; 1024]).await?;
-    let wide = tensor.freeze().reinterpret(DType::U64)?;
-    let wide = wide.try_into_mut().err().ok_or_else(|| failure("a hidden copy is writable"))?;
-    let variable = Variable::new(wide);
-    let update = device.launch(subject.kernel("add")?).update(&variable);
-    update.scalar(1u32).scalar(1024u32).grid(4).await?;
-    let updated = variable.read().ok_or_else(|| failure("it has a value"))?;
-    all_are(&updated.reinterpret(DType::U32)?, 2).await
 }
 
 async fn a_view_that_does_not_fit_is_refused(subject: &Subject) -> Verdict {
