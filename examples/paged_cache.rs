@@ -42,7 +42,7 @@ fn prefill(device: &Device, blocks: usize, first: f32) -> Result<HostTensor> {
 }
 
 fn main() -> Result<()> {
-    let device = tensorferry::open(Options::new()).wait()?;
+    let device = tensorferry::open(Options::from_env()?).wait()?;
     let mut cache = Cache::new(&device)?;
     let long = prefill(&device, 40, 0.0)?;
     let table = cache.swap_in(&long)?;

@@ -25,7 +25,13 @@ impl FromStr for Slices {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
-        let text = text.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(text);
+        let inner = text.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+        if let Some(inner) = inner.filter(|it| !it.contains([':', '.'])) {
+            return Err(format!(
+                "it could be a list of rows, which is not taken; for x{text}, write '{inner}'"
+            ));
+        }
+        let text = inner.unwrap_or(text);
         let items =
             text.strip_suffix(',').unwrap_or(text).split(',').map(|item| parse(item.trim()));
         let items = items.collect::<Result<Vec<_>, _>>()?;

@@ -181,6 +181,7 @@ fn a_slice_is_taken_in_numpys_notation() {
     for (slice, status, words) in [
         ("::0", 2, "cannot be zero"),
         ("0..4", 2, "START:STOP:STEP"),
+        ("[0,2]", 2, "a list of rows"),
         ("...,...", 2, "only one"),
         (":,:1001", 1, "1001 is out of range for axis 1"),
         ("-1001", 1, "-1001 is out of range for axis 0"),

@@ -28,6 +28,11 @@ pub(super) trait Buffered: MaybeSend + MaybeSync {
     fn is_remote(&self) -> bool {
         false
     }
+
+    /// Whether a cursor gets to any offset at no cost, once the content is verified.
+    fn is_seekable(&self) -> bool {
+        false
+    }
 }
 
 pub(super) trait Cursor: MaybeSend {
@@ -50,6 +55,13 @@ impl Content {
 
     pub fn is_remote(&self) -> bool {
         matches!(self, Self::Buffered(content) if content.is_remote())
+    }
+
+    pub fn is_seekable(&self) -> bool {
+        match self {
+            Self::Direct(_) => true,
+            Self::Buffered(content) => content.is_seekable(),
+        }
     }
 
     pub fn pieces(&self, range: Range<u64>) -> Pieces {

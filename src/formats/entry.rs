@@ -3,6 +3,7 @@ use std::ops::{Range, RangeBounds};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
+use futures_lite::future::block_on;
 use tensorferry_core::__private::{
     Plan, completion_on, completion_without_device, reshaped, rows_of,
 };
@@ -90,6 +91,11 @@ impl Entry {
         let rows = (rows.start_bound().cloned(), rows.end_bound().cloned());
         rows_of(self.dtype, &self.shape, rows).map_err(|error| self.blame(error))?;
         self.slice(0, rows)
+    }
+
+    /// The same entry under another name, such as a part of a tensor that is split.
+    pub fn with_name(&self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self.clone() }
     }
 
     /// As [`Tensor::reshape`].
@@ -186,21 +192,23 @@ impl Entry {
     /// Fills `target` with the little-endian, row-major bytes from `offset` on, with no device.
     ///
     /// Each call inflates a deflated member from its start, so ask for much at once.
-    pub fn read_bytes<'a>(&'a self, offset: u64, mut target: &'a mut [u8]) -> Completion<'a, ()> {
-        self.completion(async move {
-            let width = self.dtype.bits().div_ceil(8);
-            let end = self.checked_end(offset, target.len() as u64)?;
-            let mut unwanted = (offset % width) as usize;
-            let elements = offset - offset % width..end.next_multiple_of(width);
-            self.for_each_piece(elements, |piece| {
-                let piece = &piece[std::mem::take(&mut unwanted)..];
-                let len = piece.len().min(target.len());
-                let (filled, rest) = std::mem::take(&mut target).split_at_mut(len);
-                filled.copy_from_slice(&piece[..len]);
-                target = rest;
-            })
-            .await
+    pub fn read_bytes<'a>(&'a self, offset: u64, target: &'a mut [u8]) -> Completion<'a, ()> {
+        self.completion(self.fill(offset, target))
+    }
+
+    async fn fill(&self, offset: u64, mut target: &mut [u8]) -> Result<()> {
+        let width = self.dtype.bits().div_ceil(8);
+        let end = self.checked_end(offset, target.len() as u64)?;
+        let mut unwanted = (offset % width) as usize;
+        let elements = offset - offset % width..end.next_multiple_of(width);
+        self.for_each_piece(elements, |piece| {
+            let piece = &piece[std::mem::take(&mut unwanted)..];
+            let len = piece.len().min(target.len());
+            let (filled, rest) = std::mem::take(&mut target).split_at_mut(len);
+            filled.copy_from_slice(&piece[..len]);
+            target = rest;
         })
+        .await
     }
 
     /// Computes on the host, from the file, what [`Tensor::checksum`] gives for the loaded tensor.
@@ -262,15 +270,22 @@ impl Entry {
 impl ReadAt for Entry {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.checked_end(offset, buffer.len() as u64)?;
+        let decoder = || {
+            self.decoder.get_or_init(Arc::default).lock().unwrap_or_else(PoisonError::into_inner)
+        };
         let read = match &self.content {
             Content::Direct(source) => source.read_at(self.offset + offset, buffer),
             content if content.is_remote() => {
                 Err(unsupported("it is fetched in ranges, which a source cannot wait for: load it"))
             }
-            Content::Buffered(_) => {
-                let decoder = self.decoder.get_or_init(Arc::default);
-                decoder.lock().unwrap_or_else(PoisonError::into_inner).read(self, offset, buffer)
+            content if content.is_seekable() => {
+                // The lock has one thread check the file for all.
+                let alone = decoder();
+                block_on(content.cursor(0).verify()).map_err(|error| self.blame(error))?;
+                drop(alone);
+                return block_on(self.fill(offset, buffer));
             }
+            Content::Buffered(_) => decoder().read(self, offset, buffer),
         };
         read.map_err(|error| self.blame(error))
     }

@@ -56,7 +56,7 @@ impl Buffered for Selected {
         let cursors = self.sources.iter().map(|(content, _)| content.cursor(u64::MAX)).collect();
         let size = self.plan.shape().byte_len_as(self.plan.dtype());
         // Going back in what is inflated means starting anew.
-        let is_decoded = |it: &Content| matches!(it, Content::Buffered(_)) && !it.is_remote();
+        let is_decoded = |it: &Content| !it.is_seekable() && !it.is_remote();
         let goes_back = self.plan.sources_out_of_order().any(|it| is_decoded(&self.sources[it].0));
         let slab_size =
             (goes_back || self.plan.is_scattered()).then_some(LEAST_SLAB.max(size / MOST_SLABS));
@@ -66,6 +66,10 @@ impl Buffered for Selected {
 
     fn is_remote(&self) -> bool {
         self.sources.iter().any(|(content, _)| content.is_remote())
+    }
+
+    fn is_seekable(&self) -> bool {
+        self.sources.iter().all(|(content, _)| content.is_seekable()) && !self.plan.is_scattered()
     }
 }
 

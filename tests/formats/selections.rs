@@ -144,6 +144,43 @@ fn a_deflated_member_is_inflated_once_in_whatever_order_its_rows_are_taken() {
 }
 
 #[test]
+fn a_lookup_in_an_attached_array_reads_no_further_than_its_rows() {
+    /// It has only so many of its bytes.
+    struct Shrinking(Vec<u8>, Arc<AtomicU64>);
+
+    impl AsRef<[u8]> for Shrinking {
+        fn as_ref(&self) -> &[u8] {
+            &self.0[..self.1.load(Ordering::Relaxed) as usize]
+        }
+    }
+
+    let array = member("w", DType::F32, &[64, 4096]);
+    let swapped: Vec<_> = array.bytes.chunks(4).flat_map(|it| it.iter().rev()).copied().collect();
+    let big_endian = npy(">f4", false, &array.shape, &swapped);
+    let stored = zip(&[("w.npy", &npy("<f4", false, &array.shape, &array.bytes))], false);
+    for file in [zip(&[("w.npy", &big_endian)], false), big_endian, stored] {
+        let len = Arc::new(AtomicU64::new(file.len() as u64));
+        let checkpoint = Checkpoint::from_bytes("w", Shrinking(file, len.clone())).unwrap();
+        checkpoint.entries()[0].checksum().wait().unwrap();
+        let table = checkpoint.attach(&cpu(MIB)).wait().unwrap().remove("w").unwrap();
+        len.store(MIB / 2, Ordering::Relaxed);
+        let found = table.select().gather_rows(&[20, 3]).unwrap().to_bytes().wait().unwrap();
+        assert!(found == [rows(&array, 20..21).bytes, rows(&array, 3..4).bytes].concat());
+    }
+}
+
+#[test]
+fn a_fused_tensor_is_split_under_new_names() {
+    let fused = member("qk", DType::F32, &[6, 4]);
+    let file = Checkpoint::from_bytes("model", safetensors(std::slice::from_ref(&fused))).unwrap();
+    let halves = [("k", 3..6), ("q", 0..3)];
+    let parts =
+        halves.clone().map(|(name, at)| file.entries()[0].rows(at).unwrap().with_name(name));
+    let expected = halves.map(|(name, at)| Member { name: name.into(), ..rows(&fused, at) });
+    assert_has(&file.with_entries(parts).unwrap(), &expected);
+}
+
+#[test]
 fn a_damaged_member_fails_a_slice_that_leaves_the_damage_out() {
     let array = member("w", DType::F32, &[64, 64]);
     let mut archive = zip(&[("w.npy", &npy("<f4", false, &array.shape, &array.bytes))], false);

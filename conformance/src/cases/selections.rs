@@ -13,6 +13,7 @@ cases![
     transpositions_of_every_width_are_exact,
     heads_and_positions_change_places,
     a_column_shard_sends_only_its_own_bytes,
+    long_runs_of_any_length_and_order_are_uploaded,
     q_k_and_v_become_one_tensor_with_no_other_memory,
     scattered_rows_go_out_and_back_by_themselves,
     rows_move_with_no_room_beside_their_tensor,
@@ -268,6 +269,21 @@ async fn a_column_shard_sends_only_its_own_bytes(subject: &Subject) -> Verdict {
     Ok(())
 }
 
+/// Staging takes megabytes of such runs in a way of its own.
+async fn long_runs_of_any_length_and_order_are_uploaded(subject: &Subject) -> Verdict {
+    let device = subject.open().await?;
+    for (count, kept) in [(1500, 1025), (1000, 2048), (60, 20_003)] {
+        let width = kept + 77;
+        let bytes = noise(count * width, kept);
+        let rows = bytes.chunks(width as usize).map(|row| &row[5..][..kept as usize]);
+        let columns = HostSlice::new(&bytes, [count, width])?.select().slice(1, 5..5 + kept)?;
+        let both_ways = Selection::concat(0, [columns.clone().step_by(0, -1)?, columns])?;
+        let expected = rows.clone().rev().chain(rows).collect::<Vec<_>>().concat();
+        holds(&both_ways.to_device(&device).await?, &expected).await?;
+    }
+    Ok(())
+}
+
 async fn q_k_and_v_become_one_tensor_with_no_other_memory(subject: &Subject) -> Verdict {
     for axis in [0, 1] {
         // Without a pool, scratch memory would show in the peak.
@@ -357,8 +373,8 @@ async fn bad_steps_are_refused_and_write_nothing(subject: &Subject) -> Verdict {
     refused(all().step_by(0, 0), InvalidInput, &["step", "zero"])?;
     refused(all().permute(&[0, 0]), InvalidInput, &["[0, 0]", "once"])?;
     refused(all().permute(&[0]), InvalidInput, &["[0]", "once"])?;
-    refused(all().gather_rows(&[0, 4]), OutOfBounds, &["index 1 is 4"])?;
-    refused(all().gather_rows(&[-1]), OutOfBounds, &["index 0 is -1"])?;
+    refused(all().gather_rows(&[0, 4]), OutOfBounds, &["no row 4 (position 1"])?;
+    refused(all().gather_rows(&[-1]), OutOfBounds, &["no row -1 (position 0"])?;
     refused(Selection::concat(0, []), InvalidInput, &["nothing"])?;
     refused(
         Selection::concat(0, [all(), all().slice(1, 1..)?]),
@@ -371,7 +387,11 @@ async fn bad_steps_are_refused_and_write_nothing(subject: &Subject) -> Verdict {
     refused(all().read_into(&mut [0u8; 11]).await, OutOfBounds, &["11 bytes"])?;
 
     let mut target = tensor.copy().await?;
-    refused(target.scatter_rows(&[3, 2, 0, 4], all()).await, OutOfBounds, &["index 3 is 4"])?;
+    refused(
+        target.scatter_rows(&[3, 2, 0, 4], all()).await,
+        OutOfBounds,
+        &["no row 4 (position 3"],
+    )?;
     refused(target.scatter_rows(&[3, 1, 0, 1], all()).await, InvalidInput, &["row 1 comes twice"])?;
     refused(target.scatter_rows(&[3, 1, 0], all()).await, InvalidInput, &["3 rows"])?;
     refused(target.scatter_rows(&[3, 2, 1, 0], signed).await, DTypeMismatch, &["I8"])?;

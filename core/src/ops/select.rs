@@ -15,11 +15,13 @@ use crate::order::yield_now;
 use crate::residency::Backup;
 use crate::shape::DType;
 use crate::strided::{End, Part, Plan, Strides, slabs};
-use crate::transfer::{Input, Link, ReadAt, Target};
-use crate::units::MIB;
+use crate::transfer::{Input, Link, LongRuns, ReadAt, Target, stream_runs};
+use crate::units::{KIB, MIB};
 
 /// What one poll fills where no device lends its threads.
 const STEP: u64 = 4 * MIB;
+/// Too much of a shorter run lies in cache lines that it shares with its neighbours.
+const LONG_RUN: u64 = KIB;
 
 /// One of a plan's sources.
 #[derive(Clone, Copy)]
@@ -92,8 +94,25 @@ impl Assembled<'_> {
     fn input(&self) -> Input<'_> {
         match self.plan.as_range() {
             Some((source, start)) => self.source(source).skip(start),
+            None if self.has_long_runs() => Input::runs(self),
             None => Input::source(self),
         }
+    }
+
+    fn has_long_runs(&self) -> bool {
+        self.plan.copies(0..self.plan.layout.size()).all(|(source, copy)| {
+            self.source(source).in_memory().is_some() && copy.run_size() >= Some(LONG_RUN)
+        })
+    }
+}
+
+impl LongRuns for Assembled<'_> {
+    fn stream_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.plan.read_at(offset, buffer, |source, copy, dst| {
+            let src = self.source(source).in_memory().expect("each source is in memory");
+            stream_runs(src, dst, copy.run_size().expect("none is cast") as usize, copy.runs());
+            Ok(())
+        })
     }
 }
 

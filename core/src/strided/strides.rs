@@ -169,7 +169,8 @@ pub(crate) fn checked_rows<I: Copy + TryInto<u64> + Debug>(
     let count = layout.row_count()?;
     let check = |(position, &index): (usize, &I)| {
         index.try_into().ok().filter(|&row| row < count).ok_or_else(|| {
-            let message = format!("index {position} is {index:?}, which is no row of {layout}");
+            let message =
+                format!("{layout} has no row {index:?} (position {position} among the indices)");
             Error::new(ErrorKind::OutOfBounds, message)
         })
     };

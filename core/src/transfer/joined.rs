@@ -29,7 +29,7 @@ impl<'a> Joined<'a> {
             bytes += size;
             bytes - size < 64 * MIB
         };
-        sizes.into_iter().take(2048).take_while(has_room).count()
+        sizes.into_iter().take(4096).take_while(has_room).count()
     }
 
     /// Adds `size` bytes of `input`, for `block`.

@@ -38,6 +38,12 @@ impl<S: ReadAt + ?Sized> ReadAt for &S {
     }
 }
 
+/// A source that is put together from long runs of bytes in memory.
+pub(crate) trait LongRuns: ReadAt {
+    /// As `read_at`, with stores that go past the cache.
+    fn stream_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
+}
+
 /// Where an upload's bytes come from.
 #[derive(Clone, Copy)]
 pub(crate) struct Input<'a> {
@@ -53,6 +59,7 @@ pub(crate) enum Origin<'a> {
     Packed(&'a Packed),
     Spilled(&'a Spilled),
     Source(&'a dyn ReadAt),
+    Runs(&'a dyn LongRuns),
 }
 
 impl<'a> Input<'a> {
@@ -76,6 +83,10 @@ impl<'a> Input<'a> {
         Self { origin: Origin::Source(source), start: 0 }
     }
 
+    pub fn runs(runs: &'a dyn LongRuns) -> Self {
+        Self { origin: Origin::Runs(runs), start: 0 }
+    }
+
     pub fn skip(self, bytes: u64) -> Self {
         Self { start: self.start + bytes, ..self }
     }
@@ -90,7 +101,7 @@ impl<'a> Input<'a> {
         match self.origin {
             Origin::Slice(bytes) => bytes.get(self.start as usize..),
             Origin::Block(block) => block.bytes().get(self.start as usize..),
-            Origin::Packed(_) | Origin::Spilled(_) | Origin::Source(_) => None,
+            Origin::Packed(_) | Origin::Spilled(_) | Origin::Source(_) | Origin::Runs(_) => None,
         }
     }
 
@@ -104,6 +115,7 @@ impl<'a> Input<'a> {
                 Ok(())
             }
             Origin::Spilled(spilled) => spilled.read_at(offset, buffer),
+            Origin::Runs(runs) => runs.read_at(offset, buffer),
             Origin::Source(source) => {
                 run_user_code("the source", || source.read_at(offset, buffer))
             }

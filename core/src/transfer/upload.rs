@@ -185,14 +185,19 @@ impl Upload<'_> {
         let Self { link, input, room, len, progress, .. } = self;
         let left = len - progress.done;
         let has_choice = len >= LEAST_STREAMED && !link.streams.is_simulated();
-        let (stores, most) =
-            if has_choice { link.stores.choose(left) } else { (Stores::Cached, left) };
+        let (stores, most) = match input.origin {
+            _ if !has_choice => (Stores::Cached, left),
+            // Fetching runs is slower than the link, so sparing the threads any work wins.
+            Origin::Runs(_) => (Stores::Streaming, left),
+            _ => link.stores.choose(left),
+        };
         let batch = Batch::new(link, progress.done..progress.done + most);
         // The threads are asleep before the last chunks have crossed, and the device reads the cache of an
         // idle core several times slower. So a long upload writes those past the cache.
         let last_chunks = (link.window() as u64 + 1) * link.staging.slot_size;
         let tail = if has_choice && len >= 2 * last_chunks { len - last_chunks } else { len };
-        let reserved = has_choice.then(|| link.staging.reserved());
+        let is_telling = has_choice && !matches!(input.origin, Origin::Runs(_));
+        let reserved = is_telling.then(|| link.staging.reserved());
         let shared = HotLock::new((progress, Pace::default()));
         let filling = Filling::new(&batch, &link.streams);
         batch.run(|| {
@@ -296,6 +301,9 @@ fn fill(piece: &mut [u8], input: Input<'_>, stores: Stores, bounce: &mut Vec<u8>
         (Stores::Cached, _) => return input.read_at(0, piece),
         (Stores::Streaming, Some(bytes)) => bytes,
         (Stores::Streaming, None) => {
+            if let Origin::Runs(runs) = input.origin {
+                return runs.stream_at(input.start, piece);
+            }
             bounce.resize(piece.len(), 0);
             input.read_at(0, bounce)?;
             bounce

@@ -17,6 +17,10 @@ impl Buffered for BigEndian {
         let numbers = if matches!(self.dtype, DType::C64 | DType::C128) { 2 } else { 1 };
         Box::new(Swapping { inner: self.content.cursor(end), bits: self.dtype.bits() / numbers })
     }
+
+    fn is_seekable(&self) -> bool {
+        self.content.is_seekable()
+    }
 }
 
 struct Swapping {

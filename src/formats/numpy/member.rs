@@ -36,6 +36,10 @@ impl Buffered for Member {
     fn cursor(self: Arc<Self>, _end: u64) -> Box<dyn Cursor> {
         Box::new(Reading::new(self))
     }
+
+    fn is_seekable(&self) -> bool {
+        !self.is_deflated
+    }
 }
 
 /// Goes through a member from its start.
