@@ -176,3 +176,28 @@ fn a_shared_export_is_read_only_and_ends_with_its_deleter() {
     assert_eq!((copy.allocator_name(), copy.to_vec::<u32>().wait().unwrap()), ("cpu", vec![1]));
     assert_eq!(device.stats().leased, 0);
 }
+
+#[test]
+fn a_tensor_that_is_lent_comes_back_with_what_was_written_or_when_that_fails() {
+    let device = cpu();
+    let (sender, returned) = mpsc::channel();
+    let lend = |tensor| {
+        let sender = sender.clone();
+        dlpack::lend_mut(tensor, &device.stream(), move |tensor| sender.send(tensor).unwrap())
+    };
+    let tensor = device.upload([1u32, 2], [2]).wait().unwrap().try_into_mut().unwrap();
+    let raw = lend(tensor).wait().unwrap().into_raw();
+    assert!(returned.try_recv().is_err());
+    // SAFETY: `Foreign` starts as the export does, which may be written and is handed on once.
+    unsafe {
+        (*raw.cast::<Foreign>().as_ptr()).data.write(7);
+        drop(ManagedTensor::from_raw(raw));
+    }
+    drop(lend(returned.try_recv().unwrap()));
+    let tensor = returned.try_recv().unwrap();
+    tensor.evict().wait().unwrap();
+    let _all = device.zeros(DType::U8, [MIB]).wait().unwrap().lease().wait().unwrap();
+    assert_fails(lend(tensor).wait(), ErrorKind::FullNow, &["leased"]);
+    let tensor = returned.try_recv().unwrap().freeze().try_into_mut().unwrap();
+    assert_eq!(tensor.to_vec::<u32>().wait().unwrap(), [7, 2]);
+}

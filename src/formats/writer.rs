@@ -90,10 +90,22 @@ impl CheckpointWriter {
     /// drop of the completion, the old file is as it was. A symbolic link is replaced, not followed.
     #[cfg(not(target_family = "wasm"))]
     pub fn save(self, path: impl AsRef<std::path::Path>) -> Completion<'static, ()> {
+        match Format::from_extension(&path) {
+            Ok(format) => self.save_as(path, format),
+            Err(error) => Completion::new(async { Err(error) }),
+        }
+    }
+
+    /// As [`save`](Self::save), whatever the extension.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn save_as(
+        self,
+        path: impl AsRef<std::path::Path>,
+        format: Format,
+    ) -> Completion<'static, ()> {
         let path = path.as_ref().to_owned();
         let devices = self.devices();
         let saving = Completion::new(async move {
-            let format = Format::from_extension(&path)?;
             let saving = async {
                 let mut atomic = super::atomic::AtomicFile::create(&path).map_err(io_failed)?;
                 self.write_checked(&mut atomic.file, format).await?;

@@ -291,3 +291,14 @@ fn a_step_gives_up_on_a_save_whose_sink_waits_for_that_step() {
     assert!(io::copy(&mut reader, &mut io::sink()).unwrap() > 16 * MIB);
     receiver.recv().unwrap().unwrap();
 }
+
+#[test]
+fn a_format_that_is_given_overrides_the_extension() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("weights.tmp");
+    let tensor = cpu(MIB).upload([1u8, 2], [2]).wait().unwrap();
+    let writer = || CheckpointWriter::new().tensors([("a", &tensor)]);
+    assert_fails(writer().save(&path).wait(), ErrorKind::InvalidInput, &["extension"]);
+    writer().save_as(&path, Format::Npz).wait().unwrap();
+    assert_eq!(Checkpoint::open(&path).unwrap().format(), Format::Npz);
+}

@@ -57,7 +57,16 @@ async fn a_tensor_that_no_longer_fits_stays_usable(subject: &Subject) -> Verdict
     model[5..12].copy_from_slice(b"written");
     refused(tensor.lease().await, ErrorKind::NeverFits, &["4 MiB"])?;
     device.set_budget(32 * MIB).await?;
-    holds(unwritten.freeze().lease().await?.tensor(), &model).await
+    holds(unwritten.freeze().lease().await?.tensor(), &model).await?;
+
+    let mut replaced = device.alloc(DType::U8, [9 * MIB]).await?;
+    for (budget, source) in [(32 * MIB, &bytes), (4 * MIB, &model)] {
+        device.set_budget(budget).await?;
+        replaced.write_from(&source[..]).await?;
+        same_bytes(&replaced.to_vec::<u8>().await?, source)?;
+    }
+    refused(replaced.write_from(&bytes[1..]).await, ErrorKind::OutOfBounds, &["source"])?;
+    Ok(())
 }
 
 async fn a_host_budget_below_what_must_stay_is_refused(subject: &Subject) -> Verdict {

@@ -34,8 +34,6 @@ pub(super) struct Anchored {
 struct Anchor {
     range: usize,
     node: NodeId,
-    offset: u64,
-    size: u64,
     /// Its block is yet to be given back, although its tensor may have let go of that.
     is_taken: bool,
     /// It goes with that block.
@@ -80,15 +78,14 @@ impl Anchored {
         let (node, _) = self.ranges[range]
             .take(size)
             .ok_or_else(|| refusal(format!("the limit is {} in all", ByteSize(ADDRESSES))))?;
-        let offset = range as u64 * ADDRESSES + self.ranges[range][node].offset;
-        let pages = self.pages_under(offset, size);
+        let anchor = Anchor { range, node, is_taken: false, is_removed: false };
+        let pages = self.pages_under(self.offset(&anchor), size);
         let mapped = (pages.end - pages.start) * self.page_size;
         if mapped > budget {
             self.ranges[range].give(node, Fences::default());
             let [mapped, budget] = [mapped, budget].map(ByteSize);
             return Err(refusal(format!("its pages would take {mapped} of a budget of {budget}")));
         }
-        let anchor = Anchor { range, node, offset, size, is_taken: false, is_removed: false };
         Ok(self.anchors.insert(anchor) as NodeId)
     }
 
@@ -112,14 +109,15 @@ impl Anchored {
 
     /// The bytes that [`take`](Self::take) would map.
     pub fn unmapped(&self, anchor: NodeId) -> u64 {
-        let Anchor { offset, size, .. } = self.anchors[anchor as usize];
-        let pages = self.pages_under(offset, size);
+        let anchor = &self.anchors[anchor as usize];
+        let size = self.ranges[anchor.range][anchor.node].size;
+        let pages = self.pages_under(self.offset(anchor), size);
         (pages.end - pages.start - self.pages.range(pages).count() as u64) * self.page_size
     }
 
     /// The anchor's block, with the earlier uses of its pages. After a failure, the new ones are idle.
     pub fn take(&mut self, anchor: NodeId, size: u64) -> Result<(Block, Fences)> {
-        let offset = self.anchors[anchor as usize].offset;
+        let offset = self.offset(&self.anchors[anchor as usize]);
         for number in self.pages_under(offset, size) {
             if !self.pages.contains_key(&number) {
                 self.space.map(number * self.page_size, self.page_size)?;
@@ -174,6 +172,10 @@ impl Anchored {
             });
         }
         held_up
+    }
+
+    fn offset(&self, anchor: &Anchor) -> u64 {
+        anchor.range as u64 * ADDRESSES + self.ranges[anchor.range][anchor.node].offset
     }
 
     fn pages_under(&self, offset: u64, size: u64) -> Range<u64> {

@@ -54,6 +54,15 @@ impl Operation {
     pub fn keeping(self, kept: &Arc<impl Opaque>) -> Self {
         Self { keep: Some(kept.clone()), ..self }
     }
+
+    fn check_outside_capture(&self, stream: &dyn Stream) -> Result<()> {
+        if self.is_marker || !stream.is_capturing() {
+            return Ok(());
+        }
+        Err(not_capturable(
+            "the library's own work cannot be part of one; sync the stream before capturing it",
+        ))
+    }
 }
 
 /// What the watcher threads share with the streams.
@@ -208,15 +217,7 @@ impl Streams {
             .collect();
 
         let mut stream = self.lane(id).stream.lock();
-        let is_marker = operation.is_marker;
-        let check_outside_capture = |stream: &dyn Stream| match !is_marker && stream.is_capturing()
-        {
-            true => Err(not_capturable(
-                "the library's own work cannot be part of one; sync the stream before capturing it",
-            )),
-            false => Ok(()),
-        };
-        if let Err(error) = check_outside_capture(&**stream) {
+        if let Err(error) = operation.check_outside_capture(&**stream) {
             return Work::refused(id, error);
         }
         let queued = waits.iter().try_for_each(|event| stream.wait(event));
@@ -228,7 +229,7 @@ impl Streams {
         let queued = queued.and_then(|()| queue(&mut **stream));
         let was_refused = queued.is_err() && !operation.may_fail_midway;
         // If a capture has begun meanwhile, nobody knows whether the operation will run.
-        let queued = queued.and_then(|()| check_outside_capture(&**stream));
+        let queued = queued.and_then(|()| operation.check_outside_capture(&**stream));
         timing.iter_mut().for_each(|timing| timing.end = stream.timestamp());
         let is_timed_by_host = timing.as_ref().is_some_and(|timing| timing.end.is_none());
         let event = stream.signal();

@@ -5,12 +5,15 @@ use smallvec::SmallVec;
 use super::DType;
 use crate::error::{Error, Result};
 
+const INLINE_RANK: usize = 4;
+
 /// The dimensions of a contiguous, row-major tensor.
 #[derive(Default, PartialEq, Eq, Hash)]
-pub struct Shape(SmallVec<[u64; 4]>);
+pub struct Shape(SmallVec<[u64; INLINE_RANK]>);
 
 // The derived one goes element by element.
 impl Clone for Shape {
+    #[inline]
     fn clone(&self) -> Self {
         Self(SmallVec::from_slice(&self.0))
     }
@@ -28,25 +31,29 @@ impl Shape {
     }
 
     /// Checks and keeps `dims`. Their product, zeros left out, may not exceed 2^56.
+    #[inline]
     pub fn new<D: Copy + TryInto<u64> + fmt::Debug>(dims: &[D]) -> Result<Self> {
         if dims.len() > Self::MAX_RANK {
             let rank = dims.len();
             let limit = Self::MAX_RANK;
             return Err(Error::invalid(format!("rank {rank} is above the limit of {limit}")));
         }
-        let mut checked = SmallVec::new();
-        for &dim in dims {
-            let negative = |_| Error::invalid(format!("shape {dims:?} has a negative dimension"));
-            checked.push(dim.try_into().map_err(negative)?);
+        let mut inline = [0; INLINE_RANK];
+        let mut spilled = if dims.len() > INLINE_RANK { vec![0; dims.len()] } else { Vec::new() };
+        let checked = if spilled.is_empty() { &mut inline[..] } else { &mut spilled };
+        let mut product = 1u64;
+        for (checked, &dim) in checked.iter_mut().zip(dims) {
+            *checked = dim.try_into().map_err(|_| refusal(&dims, "has a negative dimension"))?;
+            product = product.saturating_mul((*checked).max(1));
         }
-        let product =
-            checked.iter().fold(1u64, |product, &dim: &u64| product.saturating_mul(dim.max(1)));
         if product > Self::MAX_ELEMENTS {
-            return Err(Error::invalid(format!(
-                "shape {dims:?} overflows: the limit is 2^56 elements"
-            )));
+            return Err(refusal(&dims, "overflows: the limit is 2^56 elements"));
         }
-        Ok(Self(checked))
+        // Made whole and not by pushing, the usual shape stays in registers.
+        Ok(Self(match spilled.is_empty() {
+            true => SmallVec::from_buf_and_len(inline, dims.len()),
+            false => SmallVec::from_vec(spilled),
+        }))
     }
 
     /// The dimensions, outermost first.
@@ -60,6 +67,7 @@ impl Shape {
     }
 
     /// The number of elements.
+    #[inline]
     pub fn element_count(&self) -> u64 {
         self.0.iter().product()
     }
@@ -76,6 +84,11 @@ impl Shape {
         dims[0] = rows;
         Self(dims)
     }
+}
+
+#[cold]
+fn refusal(dims: &dyn fmt::Debug, why: &str) -> Error {
+    Error::invalid(format!("shape {dims:?} {why}"))
 }
 
 impl fmt::Debug for Shape {
@@ -118,6 +131,7 @@ impl IntoShape for () {
 macro_rules! lists_of_dims {
     ($($list:ty $(, const $len:ident)?;)*) => {$(
         impl<D: Copy + TryInto<u64> + fmt::Debug $(, const $len: usize)?> IntoShape for $list {
+            #[inline]
             fn into_shape(self) -> Result<Shape> {
                 Shape::new(&self[..])
             }

@@ -13,6 +13,7 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
+    #[inline]
     pub fn new(dtype: DType, shape: impl IntoShape) -> Result<Self> {
         Ok(Self::of(dtype, shape.into_shape()?))
     }
