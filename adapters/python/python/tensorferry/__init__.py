@@ -1,0 +1,15 @@
+"""Moves tensors at the speed of the link, and keeps working when they exceed the device.
+
+`tensorferry.torch` puts PyTorch models on it.
+"""
+
+import atexit
+
+from . import _native, errors
+from ._native import Checkpoint, Device, Entry, Tensor, devices, save
+from .errors import *  # noqa: F403
+
+__all__ = ["Checkpoint", "Device", "Entry", "Tensor", "devices", "save"]
+__all__ += errors.__all__
+
+atexit.register(_native.stop_releasing)

@@ -1,0 +1,177 @@
+//! `Checkpoint`, `Entry` and `save`.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use pyo3::exceptions::PyKeyError;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyIterator, PyList, PyTuple};
+use tensorferry::{CheckpointWriter, Completion, ErrorKind, Format, ReadAt};
+
+use crate::device::Device;
+use crate::errors::{OrRaise, exception};
+use crate::tensor::Tensor;
+use crate::waiting::wait;
+
+#[pyclass(frozen, mapping, module = "tensorferry")]
+pub struct Checkpoint(tensorferry::Checkpoint);
+
+#[pymethods]
+impl Checkpoint {
+    #[new]
+    fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        py.detach(|| tensorferry::Checkpoint::open(path)).map(Self).or_raise()
+    }
+
+    #[getter]
+    fn metadata(&self) -> BTreeMap<String, String> {
+        self.0.metadata().clone()
+    }
+
+    #[getter]
+    fn nbytes(&self) -> u64 {
+        self.0.byte_len()
+    }
+
+    fn keys(&self) -> Vec<&str> {
+        self.0.entries().iter().map(|entry| entry.name()).collect()
+    }
+
+    fn load(&self, py: Python<'_>, device: &Device) -> PyResult<BTreeMap<String, Tensor>> {
+        tensors(py, device, self.0.load(&device.inner))
+    }
+
+    fn attach(&self, py: Python<'_>, device: &Device) -> PyResult<BTreeMap<String, Tensor>> {
+        tensors(py, device, self.0.attach(&device.inner))
+    }
+
+    fn __getitem__(&self, name: &str) -> PyResult<Entry> {
+        match self.0.entry(name) {
+            Ok(entry) => Ok(Entry { entry: entry.clone(), checkpoint: self.0.clone() }),
+            Err(error) if error.kind() == ErrorKind::InvalidInput => {
+                Err(PyKeyError::new_err(error.to_string()))
+            }
+            Err(error) => Err(exception(&error)),
+        }
+    }
+
+    fn __contains__(&self, name: &str) -> bool {
+        self.0.entry(name).is_ok()
+    }
+
+    fn __iter__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyIterator>> {
+        PyList::new(py, self.keys())?.try_iter()
+    }
+
+    fn __len__(&self) -> usize {
+        self.0.entries().len()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.0)
+    }
+}
+
+fn tensors(
+    py: Python<'_>,
+    device: &Device,
+    making: Completion<'_, BTreeMap<String, tensorferry::Tensor>>,
+) -> PyResult<BTreeMap<String, Tensor>> {
+    Ok(wait(py, making)?.into_iter().map(|(name, it)| (name, Tensor::new(device, it))).collect())
+}
+
+#[pyclass(frozen, module = "tensorferry")]
+pub struct Entry {
+    entry: tensorferry::Entry,
+    checkpoint: tensorferry::Checkpoint,
+}
+
+impl Entry {
+    fn with(&self, entry: tensorferry::Result<tensorferry::Entry>) -> PyResult<Self> {
+        Ok(Self { entry: entry.or_raise()?, checkpoint: self.checkpoint.clone() })
+    }
+
+    /// Its bytes, and then zeros.
+    pub fn padded(&self) -> impl ReadAt {
+        struct Padded<'a>(&'a tensorferry::Entry);
+        impl ReadAt for Padded<'_> {
+            fn read_at(&self, offset: u64, buffer: &mut [u8]) -> tensorferry::Result<()> {
+                let offset = offset.min(self.0.byte_len());
+                let len = (self.0.byte_len() - offset).min(buffer.len() as u64);
+                let (own, padding) = buffer.split_at_mut(len as usize);
+                padding.fill(0);
+                self.0.read_at(offset, own)
+            }
+        }
+        Padded(&self.entry)
+    }
+}
+
+#[pymethods]
+impl Entry {
+    #[getter]
+    fn name(&self) -> &str {
+        self.entry.name()
+    }
+
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.entry.shape().dims())
+    }
+
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.entry.dtype().name()
+    }
+
+    #[getter]
+    fn nbytes(&self) -> u64 {
+        self.entry.byte_len()
+    }
+
+    #[pyo3(signature = (axis, start, stop, step=1))]
+    fn slice(&self, axis: usize, start: u64, stop: u64, step: i64) -> PyResult<Self> {
+        self.with(self.entry.slice(axis, start..stop).and_then(|entry| entry.step_by(axis, step)))
+    }
+
+    fn permute(&self, axes: Vec<usize>) -> PyResult<Self> {
+        self.with(self.entry.permute(&axes))
+    }
+
+    fn cast(&self, dtype: &str) -> PyResult<Self> {
+        self.with(dtype.parse().and_then(|dtype| self.entry.cast(dtype)))
+    }
+
+    fn load(&self, py: Python<'_>, device: &Device) -> PyResult<Tensor> {
+        Ok(Tensor::new(device, wait(py, self.entry.load(&device.inner))?))
+    }
+
+    fn attach(&self, py: Python<'_>, device: &Device) -> PyResult<Tensor> {
+        let alone = self.checkpoint.with_entries([self.entry.clone()]).or_raise()?;
+        let (_, tensor) =
+            tensors(py, device, alone.attach(&device.inner))?.pop_first().expect("it has one");
+        Ok(tensor)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.entry)
+    }
+}
+
+#[pyfunction]
+#[pyo3(signature = (tensors, path, metadata=None, *, format=None))]
+pub fn save(
+    tensors: &Bound<'_, PyDict>,
+    path: PathBuf,
+    metadata: Option<BTreeMap<String, String>>,
+    format: Option<&str>,
+) -> PyResult<()> {
+    let mut writer = CheckpointWriter::new().metadata(metadata.unwrap_or_default());
+    for (name, tensor) in tensors {
+        writer =
+            writer.tensors([(name.extract::<String>()?, &tensor.cast::<Tensor>()?.get().get()?)]);
+    }
+    let format =
+        Format::from_extension(format.map_or(path.clone(), |it| format!("format.{it}").into()));
+    wait(tensors.py(), writer.save_as(path, format.or_raise()?))
+}
