@@ -8,6 +8,8 @@ Each contender runs in a fresh process, which loads the model from a cached file
 The models are random, and each takes about 7.5 GB of the temporary folder while it is measured.
 """
 
+# ruff: noqa: ANN401
+
 import argparse
 import hashlib
 import json
@@ -27,13 +29,12 @@ import accelerate
 import diffusers
 import peft
 import safetensors.torch
+import tensorferry.torch
 import torch
 import transformers
 from diffusers import FluxTransformer2DModel
 from diffusers.hooks import apply_group_offloading
 from transformers import LlamaForCausalLM, Qwen3MoeForCausalLM
-
-import tensorferry.torch
 
 transformers.logging.disable_progress_bar()
 
@@ -55,7 +56,9 @@ def experts(layers: int) -> Any:
 
 
 def flux(layers: int) -> Any:
-    return FluxTransformer2DModel(num_layers=max(1, layers * 3 // 8), num_single_layers=layers * 3 // 4)
+    return FluxTransformer2DModel(
+        num_layers=max(1, layers * 3 // 8), num_single_layers=layers * 3 // 4
+    )
 
 
 def predict(model: Any, tokens: int) -> Any:
@@ -113,7 +116,9 @@ CONTENDERS: dict[str, Callable[[Any], Any]] = {
     "diffusers by leaf": partial(with_diffusers, level="leaf_level"),
     "diffusers by block": partial(with_diffusers, level="block_level"),
     "tensorferry": partial(tensorferry.torch.offload, budget=BUDGET, progress=False),
-    "tensorferry, raw": partial(tensorferry.torch.offload, budget=BUDGET, pack="off", progress=False),
+    "tensorferry, raw": partial(
+        tensorferry.torch.offload, budget=BUDGET, pack="off", progress=False
+    ),
     "tensorferry, fitting": partial(tensorferry.torch.offload, progress=False),
 }
 EVERYONE = list(CONTENDERS)
@@ -178,7 +183,10 @@ def measure(name: str, contender: str, folder: Path, passes: int) -> dict[str, A
         row["output"][tokens] = hashlib.sha256(output.numpy()).hexdigest()[:16]
     free, total = torch.cuda.mem_get_info()
     row["device_gb"] = (total - free) / 1e9
-    return row | {"peak_host": (memory("VmHWM") - own) / size, "host": (memory("VmRSS") - own) / size}
+    return row | {
+        "peak_host": (memory("VmHWM") - own) / size,
+        "host": (memory("VmRSS") - own) / size,
+    }
 
 
 def load(loader: str, file: Path) -> float:
@@ -189,7 +197,9 @@ def load(loader: str, file: Path) -> float:
 def fresh(work: Callable[..., Any], *arguments: Any) -> Any:
     """The process inherits nothing but the imports, which must not start CUDA."""
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    multiprocessing.set_forkserver_preload(["accelerate", "peft", FluxTransformer2DModel.__module__])
+    multiprocessing.set_forkserver_preload(
+        ["accelerate", "peft", FluxTransformer2DModel.__module__]
+    )
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
         return process.submit(work, *arguments).result()
 
@@ -208,16 +218,20 @@ def main() -> None:
             folder = Path(temporary)
             report["device"] = fresh(write, name, folder)
             rows = report[name] = {}
-            for contender in (it for it in WORKLOADS[name].contenders if it in arguments.contenders):
+            for contender in (
+                it for it in WORKLOADS[name].contenders if it in arguments.contenders
+            ):
                 try:
                     rows[contender] = fresh(measure, name, contender, folder, arguments.passes)
-                except Exception as error:
+                except (RuntimeError, ValueError) as error:
                     rows[contender] = {"error": f"{type(error).__name__}: {error}"[:300]}
                 print(name, contender, json.dumps(rows[contender]), flush=True)
             if name == "llama":
                 file = folder / "model.safetensors"
                 rounds = [{it: fresh(load, it, file) for it in LOADERS} for _ in range(3)]
-                report["load_gb_s"] = {it: statistics.median(r[it] for r in rounds) for it in LOADERS}
+                report["load_gb_s"] = {
+                    it: statistics.median(r[it] for r in rounds) for it in LOADERS
+                }
                 print("load_file", rounds, flush=True)
         if arguments.json:
             arguments.json.write_text(json.dumps(report, indent=1) + "\n")

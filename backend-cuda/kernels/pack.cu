@@ -1,5 +1,6 @@
-// Packs tensors into pinned host memory, and expands them from there. The kernels are themselves
-// the copy across the link, so they need no scratch space on the device.
+// Packs tensors into pinned host memory, and expands them from there. They need no scratch space on the
+// device: a kernel is itself the copy across the link, or expands tiles that were copied to the end of
+// their own raw bytes.
 //
 // core/src/pack/tile.rs describes the format. A block works on one tile at a time, and each of its
 // threads on one group.
@@ -18,6 +19,7 @@ constexpr u32 LENGTHS_START = 16;
 constexpr u32 GROUPS_START = LENGTHS_START + THREADS;
 constexpr u32 ELEMENTS_PER_ZERO = 8;
 constexpr u32 MAX_VECTORS = (GROUPS_START + TILE + UNIT - 1) / UNIT * UNIT / 16;
+constexpr u32 MAX_STAGED_TILES = 8192;
 constexpr u32 ALL_LANES = 0xffffffff;
 
 __device__ u32 low_bits(u32 count) { return (1u << count) - 1; }
@@ -189,7 +191,9 @@ template <u32 BITS> __device__ void pack(const u8 *raw, u64 size, bool has_expon
     }
 }
 
-template <u32 BITS> __device__ void decode(const u32 *tile, u32 start, bool is_raw, bool has_exponents, uint4 *out) {
+// Writes the first `groups` of the tile at `raw`. All threads take part.
+template <u32 BITS>
+__device__ void decode(const u32 *tile, u32 start, u32 length, bool has_exponents, u8 *raw, u32 groups) {
     constexpr u32 MANTISSA = Element<BITS>::MANTISSA;
     const u8 *const ranked = (const u8 *)tile;
     u32 position = 8 * start;
@@ -199,8 +203,9 @@ template <u32 BITS> __device__ void decode(const u32 *tile, u32 start, bool is_r
         position += count;
         return value;
     };
-    u64 mask = ~0ull;
-    if (ranked[RANKS] && !is_raw) {
+    const bool is_raw = length == GROUP, is_masked = ranked[RANKS] && !is_raw;
+    u64 mask = length ? ~0ull : 0;
+    if (is_masked && length) {
         mask = take(32);
         if (BITS == 16) mask |= (u64)take(32) << 32;
     }
@@ -219,59 +224,117 @@ template <u32 BITS> __device__ void decode(const u32 *tile, u32 start, bool is_r
         position += MANTISSA + 1;
         return (rest >> MANTISSA << 8 | exponent) << MANTISSA | rest & low_bits(MANTISSA);
     };
+    // Two BF16 weights nearly always lie within one peek. A run is a code's ones and their zero.
+    const bool is_dense = BITS == 16 && has_exponents && length && !is_raw && !is_masked;
+    const auto next_word = [&]() -> u32 {
+        if (is_dense) {
+            const u32 first = peek(), first_run = __popc(first ^ (first + 1)), first_count = max(first_run, 2);
+            const u32 first_rest = __funnelshift_r(first, 0, first_count);
+            const u32 second = first_rest >> 8, second_run = __popc(second ^ (second + 1));
+            const u32 second_count = max(second_run, 2);
+            if (max(first_run, second_run) <= ESCAPE && first_count + second_count <= 16) {
+                const u32 low = ranked[first_run < 3 ? first & 3 : first_run];
+                const u32 high = ranked[second_run < 3 ? second & 3 : second_run];
+                position += first_count + second_count + 16;
+                return __byte_perm(first_rest, second >> second_count, 0x4400) & 0x807f807f | (high << 16 | low) << 7;
+            }
+        }
+        const u32 word = next();
+        return BITS == 16 ? word | next() << 16 : word;
+    };
+    // Two neighbours store together, since memory is written in sectors of 32 bytes.
+    const u32 is_odd = threadIdx.x % 2, even = threadIdx.x - is_odd;
+    uint4 *const out = (uint4 *)(raw + even * GROUP) + is_odd;
+    u32 earlier[4], words[4] = {};
 #pragma unroll 1
     for (u32 index = 0; index < GROUP / 16; index++) {
-        u32 words[4];
 #pragma unroll
-        for (u32 &word : words) {
-            word = next();
-            if (BITS == 16) word |= next() << 16;
+        for (u32 word = 0; word < 4; word++) {
+            earlier[word] = words[word];
+            words[word] = next_word();
         }
-        out[index] = make_uint4(words[0], words[1], words[2], words[3]);
+        if (index % 2 == 0) continue;
+#pragma unroll
+        for (u32 word = 0; word < 4; word++) {
+            const u32 got = __shfl_xor_sync(ALL_LANES, is_odd ? earlier[word] : words[word], 1);
+            earlier[word] = is_odd ? got : earlier[word];
+            words[word] = is_odd ? words[word] : got;
+        }
+        if (even < groups) out[index - 1] = make_uint4(earlier[0], earlier[1], earlier[2], earlier[3]);
+        if (even + 1 < groups) out[index - 1 + GROUP / 16] = make_uint4(words[0], words[1], words[2], words[3]);
     }
 }
 
-template <u32 BITS> __device__ void unpack(u8 *raw, u64 size, bool has_exponents, const u8 *packed, u64 first_tile) {
+// What the blocks of one unpacking share. They leave it as zeros, and one unpacking runs at a time.
+__device__ struct {
+    u32 claimed, ended;
+    // A bit for each tile whose packed bytes have been read.
+    u32 read[MAX_STAGED_TILES / 32];
+} progress;
+
+// Unless it is null, `staged` stands for `packed` in the whole tiles, which then lie within `raw`, none
+// before its own raw bytes. So a tile overwrites only itself and earlier ones. Tiles are claimed in
+// order and read without waiting, so those are never held up by a block that waits for them.
+template <u32 BITS>
+__device__ void unpack(u8 *raw, u64 size, bool has_exponents, const u8 *packed, u64 first_tile, const u8 *staged) {
     constexpr u32 LOADS = (MAX_VECTORS + THREADS - 1) / THREADS;
     __shared__ uint4 tile[MAX_VECTORS];
+    __shared__ u32 claim;
     const u8 *const bytes = (const u8 *)tile;
-    for (u64 number = blockIdx.x; number * TILE < size; number += gridDim.x) {
+    for (;;) {
+        if (threadIdx.x == 0) claim = atomicAdd(&progress.claimed, 1);
+        __syncthreads();
+        const u64 number = claim;
+        if (number * TILE >= size) break;
+        const bool is_staged = staged && (number + 1) * TILE <= size;
         const u32 *const entry = (const u32 *)packed + first_tile + number;
         const u32 first_unit = entry[0], vectors = min((entry[1] - first_unit) * (UNIT / 16), MAX_VECTORS);
-        const uint4 *const in = (const uint4 *)(packed + (u64)first_unit * UNIT);
+        const uint4 *const in = (const uint4 *)((is_staged ? staged : packed) + (u64)first_unit * UNIT);
         // All loads are under way before the first is needed, since each takes microseconds.
         uint4 loaded[LOADS];
 #pragma unroll
         for (u32 load = 0; load < LOADS; load++) {
             if (load * THREADS + threadIdx.x < vectors) loaded[load] = in[load * THREADS + threadIdx.x];
         }
-        __syncthreads();
 #pragma unroll
         for (u32 load = 0; load < LOADS; load++) {
             if (load * THREADS + threadIdx.x < vectors) tile[load * THREADS + threadIdx.x] = loaded[load];
         }
         __syncthreads();
+        if (is_staged) {
+            if (threadIdx.x == 0) {
+                __threadfence();
+                atomicOr(&progress.read[number / 32], 1u << number % 32);
+            }
+            const u32 before = max((int)number - 32 * (int)threadIdx.x, 0);
+            const u32 wanted = before < 32 ? low_bits(before) : ~0u;
+            while (wanted && wanted & ~((volatile u32 *)progress.read)[threadIdx.x]) {}
+            __threadfence();
+        }
         const u32 own_size = group_size(size, number), length = bytes[LENGTHS_START + threadIdx.x];
         u32 end;
+        // Its barrier also ends the wait for all threads.
         const u32 start = place_group(length, end);
-        u8 *const group = raw + number * TILE + threadIdx.x * GROUP;
-        if (own_size < GROUP) {
-            for (u32 index = 0; index < own_size; index++) group[index] = bytes[start + index];
-        } else if (length == 0) {
-            for (u32 index = 0; index < GROUP / 16; index++) ((uint4 *)group)[index] = make_uint4(0, 0, 0, 0);
-        } else {
-            decode<BITS>((const u32 *)tile, start, length == GROUP, has_exponents, (uint4 *)group);
-        }
+        u8 *const out = raw + number * TILE;
+        const u32 groups = min((size - number * TILE) / GROUP, (u64)THREADS);
+        decode<BITS>((const u32 *)tile, start, own_size < GROUP ? 0 : length, has_exponents, out, groups);
+        for (u32 index = 0; index < own_size % GROUP; index++) out[threadIdx.x * GROUP + index] = bytes[start + index];
+    }
+    __threadfence();
+    if (__syncthreads_or(threadIdx.x == 0 && atomicAdd(&progress.ended, 1) == gridDim.x - 1)) {
+        progress.read[threadIdx.x] = progress.claimed = progress.ended = 0;
     }
 }
+static_assert(MAX_STAGED_TILES == 32 * THREADS, "each thread watches one word");
 
-// All take the same arguments, and come in both widths.
-#define KERNELS(name, ...)                                                                                     \
-    extern "C" __global__ void __launch_bounds__(THREADS)                                                      \
-        name##_16(u8 *raw, u64 size, u32 has_exponents, u8 *host, u64 setting) { name<16>(__VA_ARGS__); }      \
-    extern "C" __global__ void __launch_bounds__(THREADS)                                                      \
-        name##_32(u8 *raw, u64 size, u32 has_exponents, u8 *host, u64 setting) { name<32>(__VA_ARGS__); }
+// All take the same arguments, and come in both widths. `blocks` should fit on a multiprocessor.
+#define KERNEL(name, bits, blocks, ...)                                                                        \
+    extern "C" __global__ void __launch_bounds__(THREADS, blocks)                                              \
+        name##_##bits(u8 *raw, u64 size, u32 has_exponents, u8 *host, u64 setting, u8 *staged) {               \
+        name<bits>(__VA_ARGS__);                                                                               \
+    }
+#define KERNELS(name, ...) KERNEL(name, 16, __VA_ARGS__) KERNEL(name, 32, __VA_ARGS__)
 
-KERNELS(measure, raw, size, has_exponents, (u32 *)host, setting)
-KERNELS(pack, raw, size, has_exponents, host)
-KERNELS(unpack, raw, size, has_exponents, host, setting)
+KERNELS(measure, 2, raw, size, has_exponents, (u32 *)host, setting)
+KERNELS(pack, 2, raw, size, has_exponents, host)
+KERNELS(unpack, 4, raw, size, has_exponents, host, setting, staged)

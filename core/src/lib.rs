@@ -97,6 +97,6 @@ pub mod __private {
     pub use crate::tensor::for_files::*;
 
     pub mod pack {
-        pub use crate::pack::{Job, Scheme, Step, TILE, UNIT};
+        pub use crate::pack::{Job, Scheme, Step, TILE, UNIT, place_of_tile};
     }
 }

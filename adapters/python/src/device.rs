@@ -189,8 +189,9 @@ impl Device {
         }
         let stream = self.inner.stream();
         let options = PyDict::new(py);
-        let (kind, _): (i32, i32) = array.call_method0("__dlpack_device__")?.extract()?;
-        if ON_CUDA.contains(&kind) && self.inner.id().platform() == PlatformId::CUDA {
+        // PyTorch asks the driver for this, which fails in a forked child.
+        let place = || array.call_method0("__dlpack_device__")?.extract::<(i32, i32)>();
+        if self.inner.id().platform() == PlatformId::CUDA && ON_CUDA.contains(&place()?.0) {
             options
                 .set_item("stream", cuda::raw::stream(&stream).or_raise()?.expose_provenance())?;
         }

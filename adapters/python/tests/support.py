@@ -18,7 +18,9 @@ LAYER = 4 * WIDTH * WIDTH
 
 
 def mlp(layers=8):
-    return nn.Sequential(*(it for _ in range(layers) for it in (nn.Linear(WIDTH, WIDTH), nn.GELU())))
+    return nn.Sequential(
+        *(it for _ in range(layers) for it in (nn.Linear(WIDTH, WIDTH), nn.GELU()))
+    )
 
 
 def batch(*dims):
@@ -48,6 +50,8 @@ def has_swapped(handle):
 def run(program, *arguments):
     """Runs a program in a fresh process, which must end in time and without a complaint."""
     command = [sys.executable, "-c", f"DEVICE = {DEVICE!r}\n{textwrap.dedent(program)}"]
-    done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=200)
+    done = subprocess.run(
+        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=200, check=False
+    )
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     return done.stdout.strip()

@@ -57,7 +57,9 @@ def test_a_slice_is_what_indexing_gives(tmp_path, index):
         part[4]
 
 
-def test_an_index_and_its_folder_load_with_a_bar_once_that_takes_long(tmp_path, monkeypatch, capsys):
+def test_an_index_and_its_folder_load_with_a_bar_once_that_takes_long(
+    tmp_path, monkeypatch, capsys
+):
     tensors = {name: torch.randn(WIDTH, WIDTH + 1, device=DEVICE) for name in "abc"}
     for name, tensor in tensors.items():
         save_file({name: tensor}, tmp_path / f"{name}.safetensors")

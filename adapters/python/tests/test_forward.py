@@ -37,7 +37,11 @@ class Odd(nn.Module):
         x = torch.einsum("...i,ji->...j", x, d.reshape(WIDTH, 2, -1).flatten(1)) @ self.transposed
         x = x + (x.float().cfloat() @ self.complex.conj()).imag.sum()
         x = x + d.view(torch.int32)[0].remainder(3) + torch.ops.aten._unsafe_view(d, [-1])[7]
-        return torch.tensordot(x.float(), self.table, 1) * self.odd[1] + self.empty.sum() + a[0, 0].item()
+        return (
+            torch.tensordot(x.float(), self.table, 1) * self.odd[1]
+            + self.empty.sum()
+            + a[0, 0].item()
+        )
 
 
 class Encoder(nn.Module):
@@ -64,9 +68,11 @@ class Recurrent(nn.Module):
 
 def convolutional():
     channels = WIDTH // 4
-    block = lambda: [nn.Conv2d(channels, channels, 3, padding=1), nn.BatchNorm2d(channels)]  # noqa: E731
+    block = lambda: [nn.Conv2d(channels, channels, 3, padding=1), nn.BatchNorm2d(channels)]
     blocks = [*block(), *block(), *block(), *block(), *block(), *block()]
-    return nn.Sequential(nn.Unflatten(2, (4, -1)), Permute(), *blocks).to(memory_format=torch.channels_last)
+    return nn.Sequential(nn.Unflatten(2, (4, -1)), Permute(), *blocks).to(
+        memory_format=torch.channels_last
+    )
 
 
 class Permute(nn.Module):
@@ -127,7 +133,12 @@ def test_weights_that_overlap_or_are_tied_are_stored_once_and_stay_so():
     assert handle.stats()["host_live"] < 6.5 * LAYER
     handle.wake()
     x = batch()
-    for change in (lambda: None, handle.sleep, lambda: handle.set_budget(20 * LAYER), handle.remove):
+    for change in (
+        lambda: None,
+        handle.sleep,
+        lambda: handle.set_budget(20 * LAYER),
+        handle.remove,
+    ):
         change()
         for it in (plain, model):
             it[2].weight[0] += 1

@@ -85,7 +85,11 @@ def test_models_share_a_budget_and_a_deleted_one_is_freed():
 def test_excluded_weights_are_ordinary_and_outside_the_budget():
     plain, model, handle = twins(mlp(), 2 * LAYER, exclude=["0", "1?.weight"])
     handle.sleep()
-    assert [type(it.weight) is nn.Parameter for it in model[::2]] == [True, *[False] * 4, *[True] * 3]
+    assert [type(it.weight) is nn.Parameter for it in model[::2]] == [
+        True,
+        *[False] * 4,
+        *[True] * 3,
+    ]
     x = batch()
     same(model(x), plain(x))
 
@@ -134,7 +138,9 @@ def with_statistics():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_meta_model_runs_from_a_checkpoint_beyond_both_budgets(tmp_path, dtype):
     plain = with_statistics()
-    save_file({k: v.contiguous() for k, v in plain.state_dict().items()}, tmp_path / "a.safetensors")
+    save_file(
+        {k: v.contiguous() for k, v in plain.state_dict().items()}, tmp_path / "a.safetensors"
+    )
     plain.to(DEVICE, dtype)
     with torch.device("meta"):
         model = with_statistics().to(dtype)

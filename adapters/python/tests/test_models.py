@@ -105,7 +105,9 @@ def test_a_saved_model_loads_whole_and_the_budget_holds_afterwards(tmp_path):
 
 def with_lora(model):
     torch.manual_seed(1)
-    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    return peft.get_peft_model(
+        model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    )
 
 
 # At the end, PEFT compares the addresses of the embedding and the head.

@@ -122,7 +122,7 @@ def test_gradients_pass_through_frozen_weights_within_the_budget(autocast):
     for it in (plain, model):
         x = torch.ones(4, WIDTH, device=DEVICE, requires_grad=True)
         saved.clear()
-        pack = lambda tensor: saved.append(tensor) or tensor  # noqa: E731
+        pack = lambda tensor: saved.append(tensor) or tensor
         with (
             torch.autocast(DEVICE, torch.bfloat16, enabled=autocast),
             torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor),

@@ -1,11 +1,16 @@
 //! Runs `kernels/pack.cu`.
+//!
+//! A kernel that reads the link itself holds its multiprocessors for the whole transfer, and a matrix
+//! product beside it takes up to twice as long. So a large tensor's tiles are *staged*: the copy engine
+//! puts them at the end of their own raw bytes, and a short kernel expands them in place.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUstream;
-use tensorferry_core::__private::pack::{Job, Step};
-use tensorferry_core::Result;
+use tensorferry_core::__private::pack::{Job, Step, TILE, place_of_tile};
+use tensorferry_core::{MIB, Result};
 
 use super::built_in::{self, BuiltIn};
 use super::context::Context;
@@ -14,6 +19,10 @@ use super::driver::call;
 const PTX: &str = concat!(include_str!("../../kernels/pack.ptx"), "\0");
 /// On an H100, 32 do not fill a PCIe 5 link, and 128 add at most 3%. The rest of the card is left to the user's kernels.
 const BLOCKS_ON_THE_LINK: u64 = 64;
+/// Below this, the link would idle too long between the copy and the kernel.
+const LEAST_STAGED: u64 = 8 * MIB;
+/// As in the kernel.
+const MAX_STAGED_TILES: u64 = 8192;
 
 pub(crate) struct Codec {
     kernels: BuiltIn,
@@ -29,13 +38,54 @@ impl Codec {
     ///
     /// As for `Stream::run_codec`. The context is current, and `host` is the job's host pointer.
     pub unsafe fn queue(&self, stream: CUstream, job: &Job, host: *mut c_void) -> Result<()> {
-        let (names, mut setting, blocks) = match job.step {
-            Step::Measure { stride } => ([c"measure_16", c"measure_32"], stride, self.max_blocks),
-            Step::Pack => ([c"pack_16", c"pack_32"], 0, BLOCKS_ON_THE_LINK),
-            Step::Unpack { first_tile } => {
-                ([c"unpack_16", c"unpack_32"], first_tile, BLOCKS_ON_THE_LINK)
-            }
+        let Step::Unpack { first_tile } = job.step else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.launch(stream, job, host, 0) };
         };
+        let most = MAX_STAGED_TILES * TILE;
+        for start in (0..job.raw.size()).step_by(most as usize) {
+            let first_tile = first_tile + start / TILE;
+            let raw = job.raw.part(start, most.min(job.raw.size() - start));
+            let whole_tiles = raw.size() / TILE;
+            let end = raw.address() + whole_tiles * TILE;
+            // SAFETY: the host's bytes are only read, and the staged ones end within `raw`.
+            unsafe {
+                let mut staged = 0;
+                if let Some(tiles) =
+                    to_stage(job.host.host_bytes(), first_tile..first_tile + whole_tiles)
+                {
+                    let from = host.byte_add(tiles.start);
+                    call!(cuMemcpyHtoDAsync_v2(
+                        end - tiles.len() as u64,
+                        from,
+                        tiles.len(),
+                        stream
+                    ))?;
+                    staged = end.wrapping_sub(tiles.end as u64);
+                }
+                let part = Job { step: Step::Unpack { first_tile }, raw, ..job.clone() };
+                self.launch(stream, &part, host, staged)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for `queue`. Unless it is 0, `staged` is where the packed tensor would start on the device.
+    unsafe fn launch(
+        &self,
+        stream: CUstream,
+        job: &Job,
+        host: *mut c_void,
+        mut staged: u64,
+    ) -> Result<()> {
+        let (names, mut setting, is_on_link) = match job.step {
+            Step::Measure { stride } => ([c"measure_16", c"measure_32"], stride, false),
+            Step::Pack => ([c"pack_16", c"pack_32"], 0, true),
+            Step::Unpack { first_tile } => ([c"unpack_16", c"unpack_32"], first_tile, staged == 0),
+        };
+        let blocks = if is_on_link { BLOCKS_ON_THE_LINK } else { self.max_blocks };
         let function = self.kernels.function(names[usize::from(job.scheme.wide)])?;
         let mut raw = job.raw.address();
         let mut size = job.raw.size();
@@ -43,14 +93,26 @@ impl Codec {
         let mut has_exponents = u32::from(job.scheme.has_exponents);
         // SAFETY: `mapped` outlives the call, which refuses memory that is not pinned.
         unsafe { call!(cuMemHostGetDevicePointer_v2(&mut mapped, host, 0)) }?;
-        let mut arguments: [*mut c_void; 5] = [
+        let mut arguments: [*mut c_void; 6] = [
             (&raw mut raw).cast(),
             (&raw mut size).cast(),
             (&raw mut has_exponents).cast(),
             (&raw mut mapped).cast(),
             (&raw mut setting).cast(),
+            (&raw mut staged).cast(),
         ];
         // SAFETY: the arguments match the kernels, which stay within `raw` and what the index names.
         unsafe { built_in::launch(function, job.tiles().min(blocks), stream, &mut arguments) }
     }
+}
+
+/// The packed bytes of `tiles`, if that pays and none would lie before its own raw bytes.
+fn to_stage(packed: &[u8], tiles: Range<u64>) -> Option<Range<usize>> {
+    if (tiles.end - tiles.start) * TILE < LEAST_STAGED {
+        return None;
+    }
+    let start = |tile| place_of_tile(packed, tile).start;
+    let end = place_of_tile(packed, tiles.end - 1).end;
+    let has_room = |tile| (end - start(tile)) as u64 <= (tiles.end - tile) * TILE;
+    tiles.clone().all(has_room).then(|| start(tiles.start)..end)
 }

@@ -9,6 +9,7 @@ use crate::check::*;
 cases![
     every_bit_pattern_survives,
     any_size_and_dtype_survives,
+    a_large_tensor_survives_wherever_it_does_not_shrink,
     weights_and_sparse_activations_cross_the_link_smaller,
     what_does_not_shrink_travels_raw,
     an_unchanged_tensor_is_packed_once,
@@ -88,6 +89,23 @@ async fn any_size_and_dtype_survives(subject: &Subject) -> Verdict {
             ensure!(len == 4 || ratio > 1.0, len, dtype, ratio);
         }
         round_trip(&device, &bytes[1..], DType::U8).await?;
+    }
+    Ok(())
+}
+
+/// CUDA expands a large tensor in place, unless its end takes more room packed than raw.
+async fn a_large_tensor_survives_wherever_it_does_not_shrink(subject: &Subject) -> Verdict {
+    let device = open(subject, Options::new()).await?;
+    let dense = weights(MIB + 36, 1).repeat(16);
+    let sparse = relu_outputs(MIB, 2);
+    let random = noise(MIB, 3);
+    for (parts, dtype) in [
+        ([&random, &dense, &sparse], DType::BF16),
+        ([&sparse, &dense, &random], DType::BF16),
+        ([&dense, &random, &sparse.repeat(4)], DType::F32),
+    ] {
+        let bytes = parts.map(|part| &part[..]).concat();
+        ensure!(round_trip(&device, &bytes, dtype).await? > 1.0, dtype);
     }
     Ok(())
 }

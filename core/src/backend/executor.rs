@@ -292,7 +292,7 @@ pub unsafe trait Stream: Any + MaybeSend {
     ///
     /// # Safety
     ///
-    /// See the trait. Also, the job's host span is pinned.
+    /// See the trait. Also, the job's host span is pinned, and a device unpacks on one stream only.
     #[doc(hidden)]
     unsafe fn run_codec(&mut self, job: &crate::pack::Job) -> Result<()> {
         let _ = job;

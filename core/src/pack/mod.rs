@@ -120,7 +120,8 @@ pub(crate) fn index(measures: &[u32]) -> Option<Vec<u32>> {
 }
 
 /// Where a tile lies in `packed`, of which only the index is read.
-pub(crate) fn place_of_tile(packed: &[u8], number: u64) -> Range<usize> {
+#[inline]
+pub fn place_of_tile(packed: &[u8], number: u64) -> Range<usize> {
     let [start, end]: [u32; 2] = bytemuck::pod_read_unaligned(&packed[4 * number as usize..][..8]);
     start as usize * UNIT as usize..end as usize * UNIT as usize
 }

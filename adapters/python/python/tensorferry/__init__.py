@@ -7,7 +7,7 @@ import atexit
 
 from . import _native, errors
 from ._native import Checkpoint, Device, Entry, Tensor, devices, save
-from .errors import *  # noqa: F403
+from .errors import *
 
 __all__ = ["Checkpoint", "Device", "Entry", "Tensor", "devices", "save"]
 __all__ += errors.__all__

@@ -2,7 +2,7 @@ from collections.abc import Iterator, Sequence
 from os import PathLike
 from typing import Any, Literal, Protocol, Self, TypeAlias, final
 
-import numpy.typing
+from numpy.typing import NDArray
 
 __all__ = ["Checkpoint", "Device", "Entry", "Tensor", "devices", "save", "stop_releasing"]
 
@@ -108,12 +108,10 @@ class Tensor:
 
     def evict(self) -> None: ...
     def tobytes(self) -> bytes: ...
-    def numpy(self) -> numpy.typing.NDArray[Any]:
+    def numpy(self) -> NDArray[Any]:
         """Downloads it into a new array."""
 
-    def __array__(
-        self, dtype: Any = None, copy: bool | None = None
-    ) -> numpy.typing.NDArray[Any]: ...
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
     def __dlpack__(
         self,

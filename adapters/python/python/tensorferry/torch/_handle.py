@@ -22,7 +22,8 @@ from . import _host, _meta, _model
 from ._convert import DeviceLike, resolve
 from ._files import read
 from ._model import Group
-from ._offloaded import Offloaded, advise, become, like, wrap
+from ._offloaded import Offloaded, become, like, wrap
+from ._operations import advise
 from ._progress import with_progress
 from ._store import ALIGNMENT, Pool, Store
 
@@ -170,7 +171,8 @@ class Handle:
         with self._changing():
             self._check(members, patterns, has_checkpoint=checkpoint is not None)
             if checkpoint is not None:
-                self._attach(members[0], *models.values(), Checkpoint(checkpoint))
+                [module] = models.values()
+                self._attach(members[0], module, Checkpoint(checkpoint))
             self._stream_all()
             try:
                 self._adopt(members, progress=progress)
@@ -358,7 +360,7 @@ def _stream(tensors: list[torch.Tensor], store: Store, start: int) -> None:
 
 def _make_resident(groups: list[Group]) -> None:
     """Changes none of them unless all fit."""
-    loans = []
+    loans: list[tuple[Group, torch.UntypedStorage]] = []
     try:
         loans += ((group, group.store.lend_mut()) for group in groups if group.store)
         for group, storage in loans:

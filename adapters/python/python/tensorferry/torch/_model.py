@@ -23,12 +23,13 @@ def models_of(target: object) -> dict[str, nn.Module]:
     if isinstance(parts, dict):
         named = [(f"{name}.", part) for name, part in parts.items()]
     else:
-        named = [(f"{at}.", it) for at, it in enumerate(parts)] if isinstance(parts, Sequence) else []
-    is_model = lambda part: isinstance(part, nn.Module) or hasattr(part, "components")  # noqa: E731
+        named = (
+            [(f"{at}.", it) for at, it in enumerate(parts)] if isinstance(parts, Sequence) else []
+        )
     return {
         prefix + inner: model
         for prefix, part in named
-        if is_model(part)
+        if isinstance(part, nn.Module) or hasattr(part, "components")
         for inner, model in models_of(part).items()
     }
 

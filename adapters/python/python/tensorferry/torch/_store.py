@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from .._native import Device, Tensor
 from ._convert import exporting, on_storage, upload
@@ -89,7 +90,7 @@ class Store:
 
     @functools.cached_property
     def placeholder(self) -> Placeholder:
-        return Placeholder(self.nbytes, device="meta")
+        return Placeholder(self.nbytes, device="meta")  # type: ignore[no-untyped-call]
 
     def is_lent(self) -> bool:
         return self._writable() is not None
@@ -104,11 +105,11 @@ class Store:
             start = part.start - part.start % ALIGNMENT
             tensor = tensor.view_rows(start // self._width, -(-part.stop // self._width)).copy()
         capsule = tensor.__dlpack__(stream=self.pool.stream(), max_version=(1, 0))
-        return torch.from_dlpack(capsule).untyped_storage(), start
+        return from_dlpack(capsule).untyped_storage(), start
 
     def lend_mut(self) -> torch.UntypedStorage:
         if (storage := self._writable()) is None:
-            storage = torch.from_dlpack(self.tensor._lend_mut(self.pool.stream())).untyped_storage()
+            storage = from_dlpack(self.tensor._lend_mut(self.pool.stream())).untyped_storage()
             storage._tensorferry_store = self  # type: ignore[attr-defined]
             self._writable = weakref.ref(storage)
         return storage
