@@ -52,7 +52,7 @@ pub enum Command {
     /// Load a checkpoint, and on each pass checksum every tensor on the device against the file
     Stream {
         /// A tensor file, the .index.json of a sharded set, or a model's folder [default: a
-        /// generated checkpoint]
+        /// generated checkpoint of 156 MiB, under a budget of 96 MiB unless one is given]
         file: Option<PathBuf>,
 
         #[command(flatten)]
@@ -86,6 +86,11 @@ pub enum Command {
 
 impl Arguments {
     pub fn options(&self) -> Result<Options, Failure> {
+        self.options_over(Options::new())
+    }
+
+    /// What is not given stays as in `defaults`.
+    pub fn options_over(&self, defaults: Options) -> Result<Options, Failure> {
         let device =
             flag_or_variable(self.device.clone(), "TENSORFERRY_DEVICE")?.unwrap_or_default();
         if let Some(name) = device
@@ -95,7 +100,7 @@ impl Arguments {
             let message = format!("there is no platform {name:?}: choose auto, cpu, wgpu or cuda");
             return Err(Failure::usage(message));
         }
-        let mut options = Options::new().device(device).pack(self.pack).prefetch(!self.no_prefetch);
+        let mut options = defaults.device(device).pack(self.pack).prefetch(!self.no_prefetch);
         if let Some(ByteSize(bytes)) = self.host_budget {
             options = options.host_budget(bytes);
         }

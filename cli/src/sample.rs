@@ -3,10 +3,12 @@
 use std::io::{self, Write};
 
 use serde_json::{Map, json};
-use tensorferry::{Checkpoint, DType};
+use tensorferry::{Checkpoint, DType, MIB};
 
 use crate::Failure;
 
+/// Less than the checkpoint, so that the default run shows swapping.
+pub const BUDGET: u64 = 96 * MIB;
 const WIDTH: u64 = 768;
 const LAYERS: usize = 8;
 

@@ -214,3 +214,11 @@ fn bench_measures_and_verifies_every_row() {
     }
     assert_fails(&["bench", "nothing"], &[], 2, &["swap_packed"]);
 }
+
+#[test]
+fn the_default_stream_swaps_on_each_pass() {
+    let report = report(&["stream", "--device", "cpu"], &[]);
+    assert_eq!((&report["budget_bytes"], &report["verified"]), (&(96 << 20).into(), &true.into()));
+    let moved = report["passes"][2]["bytes_to_device"].as_u64().unwrap();
+    assert!((60 << 20..100 << 20).contains(&moved), "{moved}");
+}

@@ -3,7 +3,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use serde::Serialize;
-use tensorferry::{ByteSize, Checkpoint, Device, Entry, Error, Result};
+use tensorferry::{ByteSize, Checkpoint, Device, Entry, Error, Options, Result};
 
 use crate::arguments::{Arguments, open};
 use crate::output::{Report, progress, table};
@@ -45,7 +45,10 @@ pub fn stream(
     passes: u32,
     attach: bool,
 ) -> Result<Streamed, Failure> {
-    let options = arguments.options()?;
+    let options = match file {
+        Some(_) => arguments.options()?,
+        None => arguments.options_over(Options::new().budget(sample::BUDGET))?,
+    };
     let checkpoint = selection.of(match file {
         Some(file) => Checkpoint::open(file)?,
         None => sample::checkpoint()?,

@@ -69,7 +69,7 @@ class Offloaded(torch.Tensor):
     def tolist(self) -> Any:
         return self.detach().clone().tolist()
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Offloaded({self._on_host()!r}, device={str(self.device)!r})"
 
     def __format__(self, spec: str) -> str:
