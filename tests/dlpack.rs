@@ -183,7 +183,9 @@ fn a_tensor_that_is_lent_comes_back_with_what_was_written_or_when_that_fails() {
     let (sender, returned) = mpsc::channel();
     let lend = |tensor| {
         let sender = sender.clone();
-        dlpack::lend_mut(tensor, &device.stream(), move |tensor| sender.send(tensor).unwrap())
+        dlpack::export_returning(tensor, &device.stream(), move |tensor| {
+            sender.send(tensor).unwrap()
+        })
     };
     let tensor = device.upload([1u32, 2], [2]).wait().unwrap().try_into_mut().unwrap();
     let raw = lend(tensor).wait().unwrap().into_raw();

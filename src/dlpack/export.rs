@@ -19,8 +19,9 @@ pub fn export(tensor: TensorMut, stream: &ComputeStream) -> Completion<'static, 
 }
 
 /// As [`export`], but `give_back` gets the tensor, with all that the receiver has written, when the
-/// deleter runs. It gets it too if this fails or is dropped.
-pub fn lend_mut(
+/// deleter runs. It gets it too if this fails or is dropped. It runs on the thread that does either, and a
+/// panic in a deleter aborts.
+pub fn export_returning(
     tensor: TensorMut,
     stream: &ComputeStream,
     give_back: impl FnOnce(TensorMut) + Send + 'static,
@@ -50,7 +51,7 @@ unsafe impl Send for Owner {}
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        // SAFETY: `lend_mut` leaked it, and its loan is gone.
+        // SAFETY: `export_returning` leaked it, and its loan is gone.
         let tensor = *unsafe { Box::from_raw(self.0.as_ptr()) };
         if let Some(give_back) = self.1.take() {
             give_back(tensor);

@@ -25,7 +25,7 @@ mod export;
 mod import;
 mod managed;
 
-pub use export::{export, export_shared, lend_mut};
+pub use export::{export, export_returning, export_shared};
 pub use import::import;
 pub use managed::ManagedTensor;
 

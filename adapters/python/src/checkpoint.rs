@@ -9,7 +9,7 @@ use pyo3::types::{PyDict, PyIterator, PyList, PyTuple};
 use tensorferry::{CheckpointWriter, Completion, ErrorKind, Format, ReadAt};
 
 use crate::device::Device;
-use crate::errors::{OrRaise, exception};
+use crate::errors::{OrRaise, exception, invalid};
 use crate::tensor::Tensor;
 use crate::waiting::wait;
 
@@ -142,6 +142,10 @@ impl Entry {
         self.with(dtype.parse().and_then(|dtype| self.entry.cast(dtype)))
     }
 
+    fn checksum(&self, py: Python<'_>) -> PyResult<u32> {
+        wait(py, self.entry.checksum())
+    }
+
     fn load(&self, py: Python<'_>, device: &Device) -> PyResult<Tensor> {
         Ok(Tensor::new(device, wait(py, self.entry.load(&device.inner))?))
     }
@@ -171,7 +175,15 @@ pub fn save(
         writer =
             writer.tensors([(name.extract::<String>()?, &tensor.cast::<Tensor>()?.get().get()?)]);
     }
-    let format =
-        Format::from_extension(format.map_or(path.clone(), |it| format!("format.{it}").into()));
-    wait(tensors.py(), writer.save_as(path, format.or_raise()?))
+    let format = match format {
+        None => Format::from_extension(&path).or_raise()?,
+        Some("safetensors") => Format::Safetensors,
+        Some("npy") => Format::Npy,
+        Some("npz") => Format::Npz,
+        Some("pb") => Format::TensorProto,
+        Some(other) => {
+            return Err(invalid(format!("{other:?} is not one of safetensors, npy, npz and pb")));
+        }
+    };
+    wait(tensors.py(), writer.save_as(path, format))
 }

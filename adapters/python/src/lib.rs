@@ -13,6 +13,9 @@ mod waiting;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_export]
     use crate::{
         capsule::stop_releasing,
         checkpoint::{Checkpoint, Entry, save},

@@ -191,7 +191,7 @@ impl Tensor {
             };
         let slot = self.slot.clone();
         let give_back = move |tensor: tensorferry::TensorMut| *lock(&slot) = Some(tensor.freeze());
-        capsule::wrap(py, wait(py, dlpack::lend_mut(tensor, &stream, give_back))?, true)
+        capsule::wrap(py, wait(py, dlpack::export_returning(tensor, &stream, give_back))?, true)
     }
 
     /// Downloads into a writable, contiguous buffer of bytes that no other thread uses.

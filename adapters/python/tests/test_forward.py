@@ -198,7 +198,7 @@ def test_a_budget_of_most_of_the_model_moves_little_more_than_the_excess():
     moved = []
     for _ in range(9):
         model(x)
-        handle.device.sync()
+        handle._pool.device.sync()
         moved.append(handle.stats()["bytes_to_device"])
     assert excess <= (moved[-1] - moved[-5]) / 4 <= excess + 4 * LAYER
 

@@ -1,6 +1,9 @@
 """The options of `offload`, and the handle."""
 
+import copy
 import gc
+import itertools
+import signal
 
 import pytest
 import safetensors.torch
@@ -78,7 +81,7 @@ def test_models_share_a_budget_and_a_deleted_one_is_freed():
     has_swapped(handle)
     del first, second
     gc.collect()
-    handle.device.trim()
+    handle._pool.device.trim()
     assert [handle.stats()[name] for name in ("live", "host_live")] == [0, 0]
 
 
@@ -106,7 +109,7 @@ def test_what_exceeds_the_host_spills(tmp_path):
     [
         (tf.NeverFitsError, r"0\.weight takes", {"budget": LAYER // 2}),
         (tf.FullNowError, "host", {"budget": 2 * LAYER, "host_budget": 2 * LAYER}),
-        (ValueError, "matches 'typo'", {"exclude": "typo"}),
+        (ValueError, "name 'typo'", {"exclude": "typo"}),
         (tf.UnsupportedError, "meta", {"device": "meta"}),
         (FileNotFoundError, "absent", {"checkpoint": "absent"}),
     ],
@@ -121,11 +124,67 @@ def test_a_refusal_leaves_the_plain_model(kind, cause, options):
 
 
 @pytest.mark.parametrize("budget", [3 * LAYER, 30 * LAYER])
-def test_a_second_offload_is_refused(budget):
-    _, model, handle = twins(mlp(), budget)
-    for again in (lambda: offload(model, device=DEVICE), lambda: handle.add(model)):
-        with pytest.raises(ValueError, match="offloaded already"):
-            again()
+def test_a_second_offload_takes_over_but_shares_no_part(budget):
+    plain, model, first = twins(mlp(), budget)
+    with pytest.raises(ValueError, match="add\\(\\) to that handle"):
+        offload(model[0], device=DEVICE)
+    twin = copy.deepcopy(model)
+    second = offload([model, {"copy": twin}], 4 * LAYER, DEVICE, exclude="0.2")
+    first.remove()
+    assert first.stats()["reserved"] == 0 and type(model[2].weight) is nn.Parameter
+    x = batch()
+    same([model(x), twin(x)], [plain(x)] * 2)
+    has_swapped(second)
+    second.remove()
+    assert is_plain(twin) and not twin._forward_hooks
+
+
+def test_a_model_runs_where_only_both_budgets_together_hold_it():
+    plain, model, handle = twins(mlp(16), 10 * LAYER, host_budget=11 * LAYER, pack="off")
+    with pytest.raises(tf.FullNowError):
+        handle.set_budget(2 * LAYER)
+    assert handle.stats()["budget"] == 10 * LAYER
+    x = batch()
+    same(model(x), plain(x))
+
+
+def test_ctrl_c_between_two_steps_of_a_change_leaves_the_plain_model(monkeypatch):
+    swap = torch._C._swap_tensor_impl
+    calls = itertools.count()
+
+    def interrupted(*tensors):
+        swap(*tensors)
+        if next(calls) == when:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(torch._C, "_swap_tensor_impl", interrupted)
+    model = mlp()
+    x = batch().cpu()
+    expected = model(x)
+    for when in (0, 5, 17):  # noqa: B007
+        calls = itertools.count()
+        with pytest.raises(KeyboardInterrupt):
+            offload(model, 4 * LAYER, DEVICE)
+        assert is_plain(model)
+        same(model(x), expected)
+
+
+def test_a_trace_names_the_weights_that_moved(tmp_path):
+    _, model, handle = twins(mlp())
+    with handle.trace(tmp_path / "trace.json"):
+        model(batch())
+    assert ".weight" in (tmp_path / "trace.json").read_text()
+
+
+def test_a_checkpoint_whose_values_differ_overrules_a_tie(tmp_path):
+    plain = mlp(3)
+    plain[4].weight.data = plain[0].weight.data.clone()
+    save_file(plain.state_dict(), tmp_path / "a.safetensors")
+    model = mlp(3).to("meta")
+    model[2].weight = model[4].weight = model[0].weight
+    offload(model, device=DEVICE, checkpoint=tmp_path)
+    assert model[4].weight is model[0].weight
+    same(model.state_dict(), plain.to(DEVICE).state_dict())
 
 
 def with_statistics():
@@ -135,6 +194,7 @@ def with_statistics():
     return nn.ModuleDict({"layers": nn.Sequential(norm, mlp(12)), "image": image}).eval()
 
 
+@pytest.mark.filterwarnings("ignore:This takes the address")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_meta_model_runs_from_a_checkpoint_beyond_both_budgets(tmp_path, dtype):
     plain = with_statistics()
@@ -152,6 +212,9 @@ def test_a_meta_model_runs_from_a_checkpoint_beyond_both_budgets(tmp_path, dtype
     for _ in range(2):
         same(model["layers"](x), plain["layers"](x))
     assert model["image"].weight.stride() == plain["image"].weight.stride()
+    safetensors.torch.save_model(model["layers"], tmp_path / "copy")
+    handle.sleep()
+    same(model["layers"](x), plain["layers"](x))
     assert handle.stats()["peak_host"] <= limit
     has_swapped(handle)
     handle.remove(DEVICE)

@@ -101,3 +101,42 @@ def test_the_host_never_holds_a_model_twice(tmp_path, is_mapped):
         print((status("VmHWM") - before) / (96 * 8 << 20))
     """
     assert float(run(program, tmp_path, is_mapped)) < 1.4
+
+
+def test_a_child_that_is_forked_in_mid_pass_gets_an_error():
+    program = """
+        import os, threading, torch, tensorferry as tf
+        from tensorferry.torch import offload
+        model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(8)))
+        handle = offload(model, "64KiB", "cpu")
+        holder = threading.Thread(target=handle._pool.lock.acquire)
+        holder.start()
+        holder.join()
+        if os.fork() == 0:
+            try:
+                model(torch.ones(64))
+            except tf.UnavailableError:
+                os._exit(7)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run(program) == "7"
+
+
+def test_a_collectives_write_is_kept(tmp_path):
+    program = """
+        import os, sys, torch, torch.distributed as dist
+        from tensorferry.torch import offload
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        rank = int(os.fork() == 0)
+        dist.init_process_group("gloo", f"file://{sys.argv[1]}/group", rank=rank, world_size=2)
+        model = torch.nn.ParameterList([torch.full([1 << 20], rank + 1.0) for _ in range(6)])
+        handle = offload(model, "16MiB", DEVICE)
+        for weight in model:
+            dist.broadcast(weight, 1)
+        handle.sleep()
+        values = {float(it) for weight in model for it in weight.detach().aminmax()}
+        dist.destroy_process_group()
+        if rank == 0:
+            print(values, os.wait()[1])
+    """
+    assert run(program, tmp_path) == "{2.0} 0"

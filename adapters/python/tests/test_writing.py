@@ -9,6 +9,7 @@ from support import DEVICE, IS_CUDA, LAYER, WIDTH, batch, has_swapped, mlp, same
 from torch import nn
 
 import tensorferry as tf
+from tensorferry.torch import offload
 
 STREAMING = 3 * LAYER
 RESIDENT = 30 * LAYER
@@ -33,6 +34,9 @@ WRITES = {
     "assigned cast": lambda it: assign(it[0].weight, it[0].weight.half().float()),
     "replaced": lambda it: setattr(it[0], "weight", nn.Parameter(it[2].weight + 1)),
     "rewrapped": lambda it: setattr(it[0], "weight", nn.Parameter(it[2].weight)),
+    "set": lambda it: it[0].weight.set_(it[2].weight + 1),
+    "shallow copy": lambda it: copy.copy(it[0].weight).zero_(),
+    "all at once": lambda it: torch._foreach_add_(list(it.parameters()), 0.25),
     "dtype": lambda it: it.bfloat16().float(),
     "device": lambda it: it.cpu().to(DEVICE),
 }
@@ -57,6 +61,8 @@ def test_a_write_that_cannot_take_effect_raises():
     plain, model, _ = twins(mlp())
     with pytest.raises(tf.UnsupportedError, match="assign its .data"):
         model[0].weight.t_()
+    with pytest.raises(tf.UnsupportedError, match="use the tensor"):
+        model[0].weight.untyped_storage().fill_(0)
     with pytest.raises(RuntimeError, match="incompatible"):
         plain[0].weight.data = model[0].weight
     same(model[0].weight, plain[0].weight)
@@ -79,7 +85,8 @@ def test_a_cast_and_a_deep_copy_are_values_of_their_own():
 def test_a_view_from_when_the_model_fitted_stays_an_alias():
     plain, model, handle = twins(mlp(), RESIDENT)
     row = model[0].weight[3]
-    handle.set_budget(4 * LAYER)
+    with pytest.warns(UserWarning, match="0.weight: a view"):
+        handle.set_budget(4 * LAYER)
     row += 1
     model[0].weight[3] += 1
     same(row, plain[0].weight[3].add_(1).add_(1))
@@ -134,9 +141,10 @@ def test_gradients_pass_through_frozen_weights_within_the_budget(autocast):
     has_swapped(handle)
 
 
-def test_offloaded_weights_train_as_plain_ones_do():
+@pytest.mark.parametrize("kind", [{"foreach": False}, {"foreach": True}, {"fused": True}])
+def test_offloaded_weights_train_as_plain_ones_do(kind):
     plain, model, handle = twins(mlp(), STREAMING)
-    optimisers = [torch.optim.AdamW(it.parameters(), foreach=False) for it in (plain, model)]
+    optimisers = [torch.optim.AdamW(it.parameters(), **kind) for it in (plain, model)]
     seen = []
     model[0].weight.register_hook(seen.append)
     for budget in (RESIDENT, STREAMING, STREAMING):
@@ -151,10 +159,41 @@ def test_offloaded_weights_train_as_plain_ones_do():
     assert len(seen) == 3
 
 
+def test_a_view_that_a_module_keeps_follows_its_weight_and_passes_gradients_on():
+    model = mlp()
+    model[0].views = {"transposed": model[0].weight.t()}
+    handle = offload(model, STREAMING, DEVICE)
+    for change in (handle.stats, lambda: handle.set_budget(RESIDENT), handle.remove):
+        change()
+        weight, view = model[0].weight, model[0].views["transposed"]
+        weight.data.add_(1)
+        same(view, weight.T)
+        same(torch.autograd.grad(view[0].sum(), weight)[0][:, 0].sum().item(), float(WIDTH))
+        del weight, view
+
+
+@torch.no_grad()
+def test_a_resident_weight_that_leaves_for_shared_memory_keeps_its_writes():
+    model = mlp()
+    handle = offload(model, RESIDENT, "cpu")
+    model.share_memory()[0].weight.zero_()
+    handle.sleep()
+    assert not model[0].weight.any()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused():
+    with pytest.raises(tf.UnsupportedError, match="TorchScript"):
+        offload(torch.jit.script(mlp()), device=DEVICE)
+    with pytest.raises(tf.UnsupportedError, match="TorchScript"):
+        torch.jit.trace(twins(mlp())[1], batch())
+
+
 def test_a_gradient_that_would_be_lost_raises():
     _, model, handle = twins(mlp(), RESIDENT)
     loss = model(batch()).sum()
-    handle.sleep()
+    with pytest.warns(UserWarning, match="autograd graph"):
+        handle.sleep()
     with pytest.raises(tf.UnsupportedError, match="between steps"):
         loss.backward()
 

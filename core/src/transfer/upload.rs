@@ -144,7 +144,7 @@ impl UploadProgress {
                 Room::Scattered(_) => stream.scatter(&room.pieces(src, start)),
             }
         };
-        self.queue(link, Label::copy("to device", src.size()), keep, copy)
+        self.queue(link, Label::copy("to device", src.size()), keep, false, copy)
     }
 
     fn queue(
@@ -152,9 +152,11 @@ impl UploadProgress {
         link: &Link,
         label: Label,
         keep: Option<&Arc<HostBlock>>,
+        may_fail_midway: bool,
         write: impl FnOnce(&mut dyn Stream) -> Result<()>,
     ) -> Work {
         let mut operation = Operation::copy(Direction::HostToDevice, self.written.clone(), label);
+        operation.may_fail_midway = may_fail_midway;
         operation.keep = keep.map(|block| block.clone() as _);
         let work = link.streams.submit(link.streams.upload, operation, write);
         self.writes.add(work.fence());
@@ -275,7 +277,7 @@ impl Upload<'_> {
         self.progress.queue_copy(self.link, &src, self.room, 0, Some(block)).check()
     }
 
-    /// One kernel, which reads `bytes` of `block` across the link and expands them.
+    /// Has the device fetch `bytes` of `block` and expand them.
     fn unpack(mut self, job: &Job, bytes: u64, block: &Arc<HostBlock>) -> Result<()> {
         if self.must_wait_for_other_streams() {
             return Ok(());
@@ -283,7 +285,9 @@ impl Upload<'_> {
         self.progress.done = self.len;
         // SAFETY: as in `queue_copy`.
         let unpack = |stream: &mut dyn Stream| unsafe { stream.run_codec(job) };
-        self.progress.queue(self.link, Label::copy("unpack", bytes), Some(block), unpack).check()
+        self.progress
+            .queue(self.link, Label::copy("unpack", bytes), Some(block), true, unpack)
+            .check()
     }
 
     /// The host does the waiting. On the upload stream, it would hold up every other upload.

@@ -11,5 +11,6 @@ from .errors import *
 
 __all__ = ["Checkpoint", "Device", "Entry", "Tensor", "devices", "save"]
 __all__ += errors.__all__
+__version__ = _native.VERSION
 
 atexit.register(_native.stop_releasing)

@@ -4,7 +4,18 @@ from typing import Any, Literal, Protocol, Self, TypeAlias, final
 
 from numpy.typing import NDArray
 
-__all__ = ["Checkpoint", "Device", "Entry", "Tensor", "devices", "save", "stop_releasing"]
+VERSION: str
+
+__all__ = [
+    "VERSION",
+    "Checkpoint",
+    "Device",
+    "Entry",
+    "Tensor",
+    "devices",
+    "save",
+    "stop_releasing",
+]
 
 _Path: TypeAlias = str | PathLike[str]
 
@@ -162,5 +173,6 @@ class Entry:
     def slice(self, axis: int, start: int, stop: int, step: int = 1) -> Entry: ...
     def permute(self, axes: Sequence[int]) -> Entry: ...
     def cast(self, dtype: str) -> Entry: ...
+    def checksum(self) -> int: ...
     def load(self, device: Device) -> Tensor: ...
     def attach(self, device: Device) -> Tensor: ...

@@ -1,5 +1,6 @@
 """PyTorch's dtypes, devices and memory in the library's terms."""
 
+import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import TypeAlias
@@ -7,8 +8,9 @@ from typing import TypeAlias
 import torch
 
 from .._native import Device, Tensor
-from ..errors import UnsupportedError
+from ..errors import UnavailableError, UnsupportedError
 
+Path: TypeAlias = str | os.PathLike[str]
 DeviceLike: TypeAlias = str | int | torch.device
 
 DTYPES = {
@@ -41,6 +43,8 @@ def resolve(device: DeviceLike) -> torch.device:
     """The device as a tensor on it reports it, such as `cuda:0` for `cuda`."""
     place = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if place.type == "cuda":
+        if not torch.cuda.is_available():
+            raise UnavailableError("PyTorch finds no CUDA device, or was built without CUDA")
         current = torch.cuda.current_device()
         return torch.device("cuda", current if place.index is None else place.index)
     return torch.device("cpu") if place.type == "cpu" else place

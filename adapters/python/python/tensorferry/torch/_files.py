@@ -5,17 +5,15 @@ import itertools
 import operator
 import os
 from collections.abc import Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import torch
 
 from .._native import Checkpoint, Device, Entry, Tensor, save
 from ..errors import InvalidInputError, UnsupportedError
-from ._convert import DTYPE_NAMES, DeviceLike, byte_range, exporting, resolve, torch_layout
+from ._convert import DTYPE_NAMES, DeviceLike, Path, byte_range, exporting, resolve, torch_layout
 from ._offloaded import Offloaded
 from ._progress import with_progress
-
-Path: TypeAlias = str | os.PathLike[str]
 
 WORD = 4
 

@@ -1,42 +1,30 @@
 """`offload`, and the handle that it returns.
 
-A tensor of an offloaded model is in one of two forms. It *streams* as an `Offloaded`. Or it is
-*resident*: a plain tensor over a loan that lasts, which costs nothing to use. All are resident if
-they fit the budget, and otherwise only the smallest. The handle keeps no list of them, but looks at
-the models each time, since users add, replace and delete weights.
+The handle keeps no list of tensors, but looks at the models each time, since users add, replace and
+delete weights.
 """
 
 import contextlib
-import os
-import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
 import torch
 from torch import nn
 
 from .._native import Checkpoint, Device
-from ..errors import FullNowError, InvalidInputError, NeverFitsError, UnsupportedError
-from . import _host, _meta, _model
-from ._convert import DeviceLike, resolve
+from ..errors import InvalidInputError, UnsupportedError
+from . import _hooks, _meta, _model, _placement
+from ._convert import DeviceLike, Path, resolve
 from ._files import read
-from ._model import Group
-from ._offloaded import Offloaded, become, like, wrap
-from ._operations import advise
-from ._progress import with_progress
-from ._store import ALIGNMENT, Pool, Store
-
-Path: TypeAlias = str | os.PathLike[str]
+from ._model import Group, listing
+from ._offloaded import become
+from ._store import HOST, Pool
 
 # Of the card's free memory. The rest is for activations.
 DEFAULT_BUDGET = "70%"
-# Small tensors stay resident up to this fraction of the room that the largest one leaves.
-SMALL_SHARE = 64
-# How many bytes are copied between two trims of the heap.
-TRIM_INTERVAL = 64 << 20
 
-_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+_handles: weakref.WeakSet["Handle"] = weakref.WeakSet()
 
 
 def offload(
@@ -91,8 +79,9 @@ class _Member:
         self.model = weakref.ref(model)
         self.exclude = exclude
         first = next((tensor for _, tensor in _model.registered(model)), None)
-        self.home = torch.device("cpu") if first is None or first.is_meta else first.device
-        self.hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self.home = HOST
+        if not (first is None or first.is_meta or any(map(_model.store_of, _model.leaves(first)))):
+            self.home = first.device
 
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
         model = self.model()
@@ -108,47 +97,38 @@ class _Member:
             if any(_model.matches(name, pattern) for pattern in self.exclude):
                 yield from _model.leaves(tensor)
 
-    def hook(self, model: nn.Module) -> None:
-        self.hooks.append(model.register_state_dict_post_hook(_expose_briefly))
-        # This layer gives up its fused path, and rounds otherwise, if it or a child has a hook.
-        if not isinstance(model, nn.TransformerEncoderLayer):
-            for module in (model, *model.children()):
-                if not isinstance(module, nn.TransformerEncoderLayer):
-                    self.hooks.append(module.register_forward_hook(_advise, always_call=True))
 
-
-def _advise(module: nn.Module, args: object, output: object) -> None:
-    if output is None:
-        advise(sys.exception(), list(_pools))
-
-
-def _expose_briefly(module: nn.Module, state: dict[str, Any], *rest: object) -> None:
-    """Writers take the address of each tensor. Such a one is valid while its tensor lives."""
-    for tensor in state.values():
-        if isinstance(tensor, Offloaded) and not isinstance(tensor, nn.Parameter):
-            tensor._exposed = set()
+def _groups(members: Sequence[_Member], *, with_excluded: bool = False) -> list[Group]:
+    named = [pair for member in members for pair in member.tensors()]
+    found = _model.groups(named, (view for member in members for view in member.views()))
+    excluded = {id(it) for member in members if not with_excluded for it in member.excluded()}
+    return [group for group in found if excluded.isdisjoint(map(id, group.tensors))]
 
 
 class Handle:
     """Controls the models that share a budget. They stay offloaded if it is dropped.
 
-    Call its methods between passes, and not while another thread runs one of the models.
+    `offload` makes it. Call its methods between steps, while no other thread runs the models.
     """
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._members: list[_Member] = []
         self._is_asleep = False
-        _pools.add(pool)
-
-    @property
-    def device(self) -> Device:
-        """The device that holds the weights, for traces and the host's budget."""
-        return self._pool.device
+        _handles.add(self)
 
     def stats(self) -> dict[str, int | None]:
         """Memory and traffic, under the names of the Rust library's `Stats`."""
-        return self.device.stats()
+        return self._pool.device.stats()
+
+    @contextlib.contextmanager
+    def trace(self, path: Path) -> Iterator[None]:
+        """Writes the transfers and evictions within a `with` block as a Chrome trace."""
+        self._pool.device.start_trace()
+        try:
+            yield
+        finally:
+            self._pool.device.finish_trace(path)
 
     def add(
         self,
@@ -158,44 +138,55 @@ class Handle:
         checkpoint: Path | None = None,
         progress: bool = True,
     ) -> None:
-        """Offloads another model under the same budget. If that fails, it stays a plain one."""
+        """Offloads another model under the same budget, also one that another handle has."""
         models = _model.models_of(model)
-        if not models or checkpoint is not None and len(models) > 1:
+        if not models:
             raise InvalidInputError(
-                "with a checkpoint, add one module at a time"
-                if models
-                else f"a {type(model).__name__} is no module or pipeline, and holds none"
+                f"a {type(model).__name__} is no module, diffusers pipeline, or list or dict of those"
             )
-        patterns = [exclude] if isinstance(exclude, str) else list(exclude)
+        if checkpoint is not None and len(models) > 1:
+            raise InvalidInputError("with a checkpoint, add one module at a time")
+        modules = {module for model in models.values() for module in model.modules()}
+        if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
+            raise UnsupportedError(
+                "TorchScript keeps its weights out of reach: offload the original"
+            )
+        patterns = [exclude] if isinstance(exclude, str) else list(exclude or ())
         members = [_Member(prefix, model, patterns) for prefix, model in models.items()]
         with self._changing():
-            self._check(members, patterns, has_checkpoint=checkpoint is not None)
+            self._check(members, modules, patterns, has_checkpoint=checkpoint is not None)
             if checkpoint is not None:
                 [module] = models.values()
                 self._attach(members[0], module, Checkpoint(checkpoint))
-            self._stream_all()
+            for handle in _handles:
+                handle._members = [it for it in handle._members if it.model() not in modules]
+            earlier = self._members
             try:
-                self._adopt(members, progress=progress)
+                self._members = earlier + members
+                self._stream(progress=progress)
+                self._settle()
+                for module in models.values():
+                    _hooks.install(module)
             except BaseException:
+                self._members = earlier
+                # A model that came from a checkpoint may not fit anywhere else.
                 if checkpoint is None:
-                    self._restore(members, None)
+                    _restore(members, None)
                 self._settle()
                 raise
-            for member, module in zip(members, models.values(), strict=True):
-                member.hook(module)
-            self._members += members
-            self._settle()
 
     def set_budget(self, budget: int | str) -> None:
         """Changes the budget. If that is refused, the old one stays."""
+        device = self._pool.device
         with self._changing():
             old = self.stats()["budget"]
-            self._stream_all()
             try:
-                self.device.set_budget(budget)
-                self._check_fit(self._groups(self._members))
-            except NeverFitsError:
-                self.device.set_budget(old or budget)
+                self._stream()
+                device.set_budget(budget)
+                _placement.check_fit(self._pool, _groups(self._members))
+            except BaseException:
+                if old is not None:
+                    device.set_budget(old)
                 raise
             finally:
                 self._settle()
@@ -203,21 +194,22 @@ class Handle:
     def sleep(self) -> None:
         """Gives the device's memory back. The models still run, and then take it again."""
         with self._changing():
-            self._stream_all()
-            self.device.sleep()
             self._is_asleep = True
+            self._stream()
+            self._pool.device.sleep()
 
     def wake(self) -> None:
         """Brings back what `sleep` sent away."""
         with self._changing():
             if self._is_asleep:
+                self._stream()
+                _placement.settle(self._pool, _groups(self._members))
                 self._is_asleep = False
-                self._settle()
 
     def remove(self, device: DeviceLike | None = None) -> None:
         """Makes the models plain again, where they were or on `device`. Meta ones go to the CPU."""
         with self._changing():
-            self._restore(self._members, None if device is None else resolve(device))
+            _restore(self._members, None if device is None else resolve(device))
             self._members = []
 
     def __repr__(self) -> str:
@@ -241,40 +233,35 @@ class Handle:
         if self._pool.place.type == "cuda":
             torch.cuda.synchronize(self._pool.place)
 
-    def _groups(self, members: Sequence[_Member], *, with_excluded: bool = False) -> list[Group]:
-        named = [pair for member in members for pair in member.tensors()]
-        found = _model.groups(named, (view for member in members for view in member.views()))
-        excluded = {id(it) for member in members if not with_excluded for it in member.excluded()}
-        return [group for group in found if excluded.isdisjoint(map(id, group.tensors))]
-
-    def _check(self, members: list[_Member], patterns: list[str], *, has_checkpoint: bool) -> None:
+    def _check(
+        self,
+        members: list[_Member],
+        modules: set[nn.Module],
+        patterns: list[str],
+        *,
+        has_checkpoint: bool,
+    ) -> None:
         named = [pair for member in members for pair in member.tensors()]
         for pattern in patterns:
-            if not any(_model.matches(name, pattern) for name, _ in named):
-                raise InvalidInputError(f"exclude: no parameter or buffer matches {pattern!r}")
+            if not (
+                isinstance(pattern, str) and any(_model.matches(it, pattern) for it, _ in named)
+            ):
+                raise InvalidInputError(f"exclude: no parameter or buffer has the name {pattern!r}")
         if lazy := [name for name, tensor in named if nn.parameter.is_lazy(tensor)]:
-            raise InvalidInputError(f"{_meta.listing(lazy)}: run a lazy module once to shape it")
+            raise InvalidInputError(f"{listing(lazy)}: run a lazy module once to shape it")
         if not has_checkpoint and (empty := [name for name, it in named if it.is_meta]):
             raise InvalidInputError(
-                f"{_meta.listing(empty)}: the meta device holds no values, so give a checkpoint="
+                f"{listing(empty)}: the meta device holds no values, so give a checkpoint="
             )
-        known = [member.model() for member in self._members]
-        for group in self._groups(members, with_excluded=True):
-            is_again = any(member.model() in known for member in members)
-            if group.store and (is_again or group.store.pool is not self._pool):
-                raise InvalidInputError(
-                    f"{group.name} is offloaded already: use that handle, or remove() it first"
-                )
-        self._check_fit(self._groups(members))
-
-    def _check_fit(self, groups: list[Group]) -> None:
-        budget = self.stats()["effective_budget"]
-        largest = max(groups, key=_size, default=None)
-        if largest and budget is not None and _size(largest) > budget:
-            raise NeverFitsError(
-                f"{largest.name} takes {_size(largest):,} bytes, and the budget is {budget:,}: "
-                "raise the budget, or exclude= that weight"
+        others = [it for handle in _handles if handle is not self for it in handle._members]
+        theirs = {
+            id(it) for other in others if other.model() not in modules for _, it in other.tensors()
+        }
+        if shared := [name for name, tensor in named if id(tensor) in theirs]:
+            raise InvalidInputError(
+                f"{listing(shared)}: another handle's model has this too, so add() to that handle"
             )
+        _placement.check_fit(self._pool, _groups(members))
 
     def _attach(self, member: _Member, model: nn.Module, checkpoint: Checkpoint) -> None:
         matched = _meta.match(model, checkpoint)
@@ -286,105 +273,31 @@ class Handle:
             else:
                 _meta.attach(self._pool, tensor, entry)
 
-    def _adopt(self, members: Sequence[_Member], *, progress: bool = False) -> None:
-        """Makes the plain tensors stream, one group at a time, and moves the rest to the device."""
-        plain = [group for group in self._groups(members) if group.store is None]
-        untrimmed = 0
-        for group in with_progress(plain, _size, "Offloading", show=progress):
-            self._copy_in(group)
-            untrimmed += _size(group)
-            if untrimmed >= TRIM_INTERVAL:
-                untrimmed = 0
-                _host.trim_heap()
-        _move_rest(members, lambda member: self._pool.place)
-
-    def _copy_in(self, group: Group) -> None:
-        first = group.tensors[0]
-        storage = first.untyped_storage()
-        store = self._pool.store(storage, group.span, first.dtype)
-        store.tensor.set_name(group.name)
-        _host.unmap_file_pages(storage, group.span)
-        _stream(group.tensors, store, group.span.start)
-
-    def _stream_all(self) -> None:
-        """Ends the loans that the models hold, and takes in the tensors that they have gained."""
-        for group in self._groups(self._members):
-            if group.store:
-                _stream(group.tensors, group.store, 0)
-                group.store.exposed.clear()
-        self._pool.reclaim()
-        self._adopt(self._members)
+    def _stream(self, *, progress: bool = False) -> None:
+        groups = _groups(self._members)
+        _placement.stream(self._pool, groups, progress=progress)
+        managed = {group.store for group in groups}
+        for group in _groups(self._members, with_excluded=True):
+            if group.store not in managed:
+                _placement.restore(group, self._pool.place)
+        for member in self._members:
+            for _, tensor in member.tensors():
+                _placement.move(tensor, self._pool.place)
 
     def _settle(self) -> None:
-        """Makes resident all tensors, or else the smallest."""
         if self._is_asleep:
-            return self.device.sleep()
-        groups = sorted(self._groups(self._members), key=_size)
-        budget = self.stats()["effective_budget"] or sys.maxsize
-        if sum(map(_size, groups)) <= budget:
-            with contextlib.suppress(FullNowError):
-                return _make_resident(groups[::-1])
-        # Loans hold their pages still, so the small tensors must lie together.
-        self.device.sleep()
-        room = (budget - max(map(_size, groups), default=0)) // SMALL_SHARE
-        with contextlib.suppress(FullNowError):
-            _make_resident([group for group in groups if (room := room - _size(group)) >= 0])
-        self.device.wake()
-
-    def _restore(self, members: Sequence[_Member], place: torch.device | None) -> None:
-        for member in members:
-            groups = self._groups([member], with_excluded=True)
-            while groups:
-                group = groups.pop()
-                if group.store:
-                    storage = group.store.read(place or member.home).untyped_storage()
-                    for tensor in group.tensors:
-                        become(tensor, like(tensor, storage))
-                    del group
-                    self.device.trim()
-            for hook in member.hooks:
-                hook.remove()
-        _move_rest(members, lambda member: place or member.home)
+            return self._pool.device.sleep()
+        groups = [group for group in _groups(self._members) if self._pool.holds(group.store)]
+        _placement.settle(self._pool, groups)
 
 
-def _size(group: Group) -> int:
-    return -(-len(group.span) // ALIGNMENT) * ALIGNMENT
-
-
-def _stream(tensors: list[torch.Tensor], store: Store, start: int) -> None:
-    for tensor in tensors:
-        if not isinstance(tensor, Offloaded):
-            first_byte = int(tensor.storage_offset()) * tensor.itemsize - start
-            become(tensor, wrap(store, tensor, first_byte))
-
-
-def _make_resident(groups: list[Group]) -> None:
-    """Changes none of them unless all fit."""
-    loans: list[tuple[Group, torch.UntypedStorage]] = []
-    try:
-        loans += ((group, group.store.lend_mut()) for group in groups if group.store)
-        for group, storage in loans:
-            for tensor in group.tensors:
-                become(tensor, like(tensor, storage))
-    finally:
-        loans.clear()
-
-
-def _move_rest(members: Sequence[_Member], place: Callable[[_Member], torch.device]) -> None:
+def _restore(members: Sequence[_Member], place: torch.device | None) -> None:
+    tensors = [(it, place or member.home) for member in members for _, it in member.tensors()]
+    homes = {id(leaf): home for tensor, home in tensors for leaf in _model.leaves(tensor)}
+    for group in _groups(members, with_excluded=True):
+        _placement.restore(group, homes[id(group.tensors[0])])
+    for tensor, home in tensors:
+        _placement.move(tensor, home)
     for member in members:
-        for _, tensor in member.tensors():
-            _move(tensor, place(member))
-
-
-def _move(tensor: Any, place: torch.device) -> None:
-    """Moves a tensor that is not offloaded. A subclass follows its inner tensors."""
-    if tensor.device == place:
-        return
-    inner = _model.inner_tensors(tensor)
-    if not inner:
-        return become(tensor, tensor.detach().to(place))
-    for part in inner.values():
-        _move(part, place)
-    names, context = tensor.__tensor_flatten__()
-    parts = {name: getattr(tensor, name) for name in names}
-    become(tensor, type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride()))
+        if (model := member.model()) is not None:
+            _hooks.remove(model)

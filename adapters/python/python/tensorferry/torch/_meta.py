@@ -1,8 +1,8 @@
 """Gives a model on the meta device the values of a checkpoint."""
 
+import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 
 import torch
 from torch import nn
@@ -10,7 +10,7 @@ from torch import nn
 from .._native import Checkpoint, Entry
 from ..errors import InvalidInputError
 from ._convert import DTYPE_NAMES, dense_order, torch_layout
-from ._model import registered
+from ._model import listing, registered
 from ._offloaded import become, wrap
 from ._store import Pool, Store
 
@@ -25,16 +25,11 @@ def match(model: nn.Module, checkpoint: Checkpoint) -> list[tuple[torch.Tensor, 
     matched = [(tensor, _fitted(entry, tensor)) for tensor, entry in found]
     if missing := [name for name in missing if not _initialise_buffer(model, name)]:
         raise InvalidInputError(
-            f"the checkpoint lacks {listing(missing)}, which the model has on the meta device. It "
-            "must use the model's names. Make buffers that are never saved on the CPU, as "
-            "accelerate.init_empty_weights does."
+            f"the checkpoint lacks {listing(missing)}. If the model's library renames weights as it "
+            "loads them, save the loaded model's state_dict with save_file, and use that. If these "
+            "are buffers that are never saved, build the model under accelerate.init_empty_weights."
         )
     return matched
-
-
-def listing(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def _look_up(
@@ -49,12 +44,24 @@ def _look_up(
     found = []
     missing = []
     for tensor, names in tied.items():
-        keys = [name for name in names if name in saved]
-        keys += [other for key in keys for other in (key.removeprefix(base), base + key)]
-        if key := next((key for key in keys if key in checkpoint), None):
-            found.append((tensor, checkpoint[key]))
-        elif tensor.is_meta:
-            missing.append(names[0])
+        entries = {}
+        for name in filter(saved.__contains__, names):
+            keys = (name, name.removeprefix(base), base + name)
+            if key := next((key for key in keys if key in checkpoint), None):
+                entries[name] = checkpoint[key]
+        if not entries:
+            missing += names[:1] if tensor.is_meta else []
+            continue
+        first, *others = entries
+        found.append((tensor, entries[first]))
+        # As in transformers, a file whose values differ overrules a tie.
+        for name in others:
+            is_other = entries[name].name != entries[first].name
+            if is_other and entries[name].checksum() != entries[first].checksum():
+                path, _, own_name = name.rpartition(".")
+                own = copy.deepcopy(tensor)
+                setattr(model.get_submodule(path), own_name, own)
+                found.append((own, entries[name]))
     return found, missing
 
 
@@ -99,4 +106,4 @@ def attach(pool: Pool, tensor: torch.Tensor, entry: Entry) -> None:
     flat = attached.reshape([math.prod(attached.shape)])
     if flat.dtype not in ("BF16", "F32"):
         flat = flat.reinterpret("U8")
-    become(tensor, wrap(Store(pool, flat), tensor, 0))
+    become(tensor, wrap(Store(pool, flat, entry.name), tensor, 0))

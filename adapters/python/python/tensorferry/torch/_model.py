@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ._convert import byte_range
 from ._offloaded import Offloaded
-from ._store import Store
+from ._store import Memory, Store
 
 
 def models_of(target: object) -> dict[str, nn.Module]:
@@ -20,18 +20,18 @@ def models_of(target: object) -> dict[str, nn.Module]:
     if isinstance(target, nn.Module):
         return {"": target}
     parts = getattr(target, "components", target)
-    if isinstance(parts, dict):
-        named = [(f"{name}.", part) for name, part in parts.items()]
-    else:
-        named = (
-            [(f"{at}.", it) for at, it in enumerate(parts)] if isinstance(parts, Sequence) else []
-        )
+    if isinstance(parts, list | tuple):
+        parts = dict(enumerate(parts))
     return {
-        prefix + inner: model
-        for prefix, part in named
-        if isinstance(part, nn.Module) or hasattr(part, "components")
+        f"{name}.{inner}": model
+        for name, part in (parts.items() if isinstance(parts, dict) else ())
         for inner, model in models_of(part).items()
     }
+
+
+def listing(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -51,8 +51,9 @@ def attributes(model: nn.Module) -> Iterator[torch.Tensor]:
     """The tensors that its modules keep unregistered, which may be views of the others."""
     for module in model.modules():
         for value in vars(module).values():
-            for item in value if type(value) in (list, tuple) else [value]:
-                if isinstance(item, torch.Tensor) and item.grad_fn is None:
+            items = list(value.values()) if type(value) is dict else value
+            for item in items if type(items) in (list, tuple) else [items]:
+                if isinstance(item, torch.Tensor):
                     yield item
 
 
@@ -78,7 +79,7 @@ def has_bytes(tensor: torch.Tensor) -> bool:
     return is_plain and tensor.layout == torch.strided and not is_special and tensor.numel() > 0
 
 
-def store_of(tensor: torch.Tensor) -> Store | None:
+def store_of(tensor: torch.Tensor) -> Memory | None:
     if isinstance(tensor, Offloaded):
         return tensor._store
     return Store.behind(tensor) if has_bytes(tensor) else None
@@ -91,7 +92,7 @@ class Group:
     name: str
     tensors: list[torch.Tensor]
     span: range
-    store: Store | None
+    store: Memory | None
 
 
 def groups(named: Iterable[tuple[str, torch.Tensor]], views: Iterable[torch.Tensor]) -> list[Group]:

@@ -17,7 +17,7 @@ from torch._compile import _disable_dynamo
 from .._native import Tensor
 from ..errors import UnsupportedError
 from ._convert import byte_range, on_storage
-from ._store import Computed, Store
+from ._store import Memory
 
 T = TypeVar("T", bound=torch.Tensor)
 
@@ -25,9 +25,9 @@ aten = torch.ops.aten
 
 
 class Offloaded(torch.Tensor):
-    _store: Store
+    _store: Memory
     # What keeps its memory in place once its address is known. Views share it.
-    _exposed: set[torch.UntypedStorage]
+    _kept_loans: set[torch.UntypedStorage]
 
     # Modules such as `nn.MultiheadAttention` take another path for a tensor that has this hook.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -44,19 +44,22 @@ class Offloaded(torch.Tensor):
             value = value.detach()
             if value.device != pool.place or value.numel() == 0:
                 return become(self, value)
-            if not isinstance(value, Offloaded) or isinstance(value._store, Computed):
+            if not (isinstance(value, Offloaded) and pool.holds(value._store)):
                 value = value.clone()
-                store = pool.store(value.untyped_storage(), byte_range(value), value.dtype)
+                span = byte_range(value)
+                store = pool.store(value.untyped_storage(), span, value.dtype, self._store.name)
                 value = wrap(store, value, 0)
             _DATA.__set__(self, value)
             self._store = value._store
-            self._exposed = value._exposed
+            self._kept_loans = value._kept_loans
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._store.placeholder
 
     def data_ptr(self) -> int:
         return self._in_place().data_ptr()
+
+    const_data_ptr = data_ptr
 
     def numpy(self, *, force: bool = False) -> Any:
         if force and self.is_cuda:
@@ -79,25 +82,33 @@ class Offloaded(torch.Tensor):
         plain = self._on_host()
         if isinstance(self, torch.nn.Parameter):
             plain = torch.nn.Parameter(plain, self.requires_grad)
+        vars(plain).update(self._attributes())
         return plain.__reduce_ex__(protocol)
+
+    def __copy__(self) -> torch.Tensor:
+        return self._twin(self._store, self._attributes())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         store = self._store
         with store.pool.lock:
             if id(store) not in memo:
-                memo[id(store)] = _copy_of(store)
-        twin = wrap(memo[id(store)], self, int(self.storage_offset()) * self.itemsize)
-        twin.__class__ = type(self)
-        own = {name: value for name, value in vars(self).items() if name not in _STATE}
-        vars(twin).update(copy.deepcopy(own, memo))
-        return twin.requires_grad_(self.requires_grad)
+                memo[id(store)] = store.snapshot() or store.copy_to(store.pool, self.dtype)
+        return self._twin(memo[id(store)], copy.deepcopy(self._attributes(), memo))
 
     def stored_bytes(self) -> Tensor | None:
         """The bytes of a contiguous tensor, wherever they are, unless PyTorch has them."""
-        if self._store.is_lent():
-            return None
+        value = self._store.value()
         span = byte_range(self)
-        return self._store.tensor.reinterpret("U8").view_rows(span.start, span.stop)
+        return value and value.reinterpret("U8").view_rows(span.start, span.stop)
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: it for name, it in vars(self).items() if name not in (*_STATE, "_is_param")}
+
+    def _twin(self, store: Memory, attributes: dict[str, Any]) -> torch.Tensor:
+        twin = wrap(store, self, int(self.storage_offset()) * self.itemsize)
+        twin.__class__ = type(self)
+        vars(twin).update(attributes, _is_param=isinstance(self, torch.nn.Parameter))
+        return twin.requires_grad_(self.requires_grad)
 
     def _on_host(self) -> torch.Tensor:
         with self._store.pool.lock:
@@ -111,15 +122,15 @@ class Offloaded(torch.Tensor):
         store = self._store
         with store.pool.lock:
             store.pool.reclaim()
-            if self._exposed is store.exposed and not store.is_lent():
+            if self._kept_loans is store.kept_loans and store.value():
                 warnings.warn(_EXPOSED, stacklevel=5)
             storage = store.expose()
-        self._exposed.add(storage)
+        self._kept_loans.add(storage)
         return like(self, storage).requires_grad_(self.requires_grad)
 
 
 _DATA: Any = torch._C.TensorBase.data
-_STATE = ("_store", "_exposed")
+_STATE = ("_store", "_kept_loans")
 _EXPOSED = (
     "This takes the address of an offloaded weight, which therefore stays on the device, outside "
     "the budget, until the next sleep() or set_budget()"
@@ -140,13 +151,13 @@ _library = torch.library.Library("aten", "IMPL")
 _library.impl("_has_compatible_shallow_copy_type", _check_assignment, "PythonTLSSnapshot")
 
 
-def wrap(store: Store, layout: torch.Tensor, first_byte: int) -> Offloaded:
+def wrap(store: Memory, layout: torch.Tensor, first_byte: int) -> Offloaded:
     """A tensor with the dtype, shape and strides of `layout`."""
     return new(store, layout.dtype, layout.shape, layout.stride(), first_byte // layout.itemsize)
 
 
 def new(
-    store: Store, dtype: torch.dtype, size: Sequence[int], stride: Sequence[int], offset: int
+    store: Memory, dtype: torch.dtype, size: Sequence[int], stride: Sequence[int], offset: int
 ) -> Offloaded:
     made = torch.Tensor._make_wrapper_subclass(
         Offloaded,
@@ -160,7 +171,7 @@ def new(
     # Code that goes round the dispatcher gets an error in place of a null pointer.
     torch._C._set_throw_on_mutable_data_ptr(made)
     made._store = store
-    made._exposed = store.exposed
+    made._kept_loans = store.kept_loans
     return made
 
 
@@ -178,13 +189,6 @@ def like(tensor: torch.Tensor, storage: torch.UntypedStorage, start: int = 0) ->
     return with_flags(plain, tensor)
 
 
-def _copy_of(store: Store) -> Store:
-    if not store.is_lent():
-        return store.snapshot()
-    copied = store.read(store.pool.place).untyped_storage()
-    return store.pool.store(copied, range(store.nbytes), torch.uint8)
-
-
 def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
     """Gives `tensor` the memory of `value`, which is used up, so that all who refer to it follow.
 
@@ -196,15 +200,17 @@ def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
     kind = _offloaded_kind(plain_kind) if isinstance(value, Offloaded) else plain_kind
     if plain_kind is torch.nn.Parameter and kind is Offloaded:
         vars(tensor)["_is_param"] = True
-    grad = tensor.grad
-    value.requires_grad_(tensor.requires_grad)
+    is_trained = tensor.requires_grad and tensor.is_leaf
+    grad = tensor.grad if is_trained else None
+    if value.is_leaf:
+        value.requires_grad_(tensor.requires_grad)
     torch._C._swap_tensor_impl(tensor, value)
     value.__class__ = type(tensor)
     tensor.__class__ = kind
     old = {name: vars(tensor).pop(name) for name in _STATE if name in vars(tensor)}
     vars(tensor).update(vars(value))
     value.__dict__ = old
-    if tensor.requires_grad:
+    if is_trained:
         tensor.grad = grad if grad is None else grad.to(tensor.device)
         # Assigning them registers them with the new tensor.
         for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):

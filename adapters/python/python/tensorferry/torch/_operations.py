@@ -19,11 +19,13 @@ from torch._ops import OpOverload
 from ..errors import FullNowError, NeverFitsError, UnsupportedError
 from ._convert import byte_range, dense_order
 from ._offloaded import Offloaded, like, new, with_flags, wrap
-from ._store import Computed, Pool
+from ._store import Cast, Pool
 
 aten = torch.ops.aten
 
 _AUTOCAST = (DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA)
+_TRACER = torch._C._dispatch_key_parse("Tracer")
+_FOR_EACH = ("_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")
 
 
 @_disable_dynamo
@@ -52,6 +54,8 @@ def _handler(func: OpOverload) -> Callable[..., Any]:
         # In inference mode, operations such as `linear` and `reshape` arrive whole.
         parts = functools.partial(func._op_dk, DispatchKey.CompositeImplicitAutograd)
         return _as_called(func, [*_AUTOCAST, DispatchKey.ADInplaceOrView], parts)
+    if func is aten.set_.source_Tensor:
+        return _set
     if torch.Tag.inplace_view in func.tags and func is not aten.detach_.default:
         return functools.partial(_refuse, func)
     if func.is_view and func.namespace == "aten":
@@ -61,7 +65,25 @@ def _handler(func: OpOverload) -> Callable[..., Any]:
     if func is aten.record_stream.default:
         # Each loan is ordered on its own stream.
         return lambda tensor, stream: None
-    return _as_called(func, _AUTOCAST, functools.partial(_run, func))
+    is_for_each = func._opname.startswith(_FOR_EACH) and func.namespace == "aten"
+    return _as_called(func, _AUTOCAST, functools.partial(_for_each if is_for_each else _run, func))
+
+
+def _set(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    target.data = source
+    return target
+
+
+def _for_each(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """An optimiser's step takes all weights at once, and treats each by itself."""
+    has_scalar_table = any(isinstance(it, torch.Tensor) and it.numel() > 1 for it in args)
+    if has_scalar_table or func._overloadname.endswith("out") or len(func._schema.returns) > 1:
+        return _run(func, *args, **kwargs)
+    results = []
+    for at in range(len(args[0])):
+        own = [it[at : at + 1] if isinstance(it, list) else it for it in args]
+        results.append(_run(func, *own, **kwargs))
+    return None if results[0] is None else [tensor for result in results for tensor in result]
 
 
 def _refuse(func: OpOverload, *args: Any, **kwargs: Any) -> None:
@@ -80,6 +102,8 @@ def _as_called(
     def call(*args: Any, **kwargs: Any) -> Any:
         with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
             on = wanted - torch._C._dispatch_tls_local_exclude_set()
+            if torch._C._dispatch_tls_is_dispatch_key_included(_TRACER):
+                raise UnsupportedError("a TorchScript trace would keep weights that have no memory")
         excluded = torch._C._dispatch_tls_local_exclude_set() - on
         with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
             return body(*args, **kwargs)
@@ -101,7 +125,7 @@ def _view_of(base: Offloaded, layout: torch.Tensor, start: int = 0) -> Offloaded
         with torch.inference_mode(base.is_inference()):
             return _view_of(base, layout, start)
     view = wrap(base._store, layout, start + int(layout.storage_offset()) * layout.itemsize)
-    view._exposed = base._exposed
+    view._kept_loans = base._kept_loans
     return with_flags(view, layout)
 
 
@@ -115,12 +139,13 @@ def _to_copy(source: Offloaded, **options: Any) -> torch.Tensor:
         and options.get("memory_format") in (None, torch.preserve_format)
         and not (options.get("pin_memory") or source.is_conj() or source.is_neg())
     )
-    if not is_cast or store.is_lent() or not source.numel() or dense_order(source) is None:
+    snapshot = is_cast and source.numel() and dense_order(source) is not None and store.snapshot()
+    if not snapshot:
         return cast(torch.Tensor, _run(aten._to_copy.default, source, **options))
-    value = wrap(store.snapshot(), source, int(source.storage_offset()) * source.itemsize)
+    value = wrap(snapshot, source, int(source.storage_offset()) * source.itemsize)
     compute = functools.partial(_run, aten._to_copy.default, value, dtype=dtype)
-    computed = Computed(store.pool, source.numel() * dtype.itemsize, compute)
-    return new(computed, dtype, source.shape, source.stride(), 0)
+    memory = Cast(store.pool, source.numel() * dtype.itemsize, store.name, compute)
+    return new(memory, dtype, source.shape, source.stride(), 0)
 
 
 class _Signature(NamedTuple):
@@ -132,8 +157,10 @@ class _Signature(NamedTuple):
 def _signature(func: OpOverload) -> _Signature:
     arguments = func._schema.arguments
     written = {it.name for it in arguments if it.alias_info and it.alias_info.is_write}
-    # The normalisations write these without declaring it.
-    return _Signature([it.name for it in arguments], written | {"running_mean", "running_var"})
+    names = [it.name for it in arguments]
+    # Collectives and normalisations write without declaring it.
+    undeclared = names if func.namespace == "c10d" else ["running_mean", "running_var"]
+    return _Signature(names, written.union(undeclared))
 
 
 def _run(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -142,9 +169,10 @@ def _run(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
     found = [
         (name in written, tensor)
         for name, value in arguments.items()
-        for tensor in (value if isinstance(value, list | tuple) else [value])
-        if isinstance(tensor, Offloaded)
+        for tensor in _offloaded_in(value)
     ]
+    if not found:
+        return func._op(*args, **kwargs)
     pool = found[0][1]._store.pool
     try:
         with pool.lock:
@@ -154,9 +182,21 @@ def _run(func: OpOverload, *args: Any, **kwargs: Any) -> Any:
         # Otherwise the loans would last as long as the exception.
         traceback.clear_frames(error.__traceback__)
         if isinstance(error, FullNowError | NeverFitsError):
-            error.add_note(f"{func} needs its offloaded weights together: raise the budget.")
-        advise(error, [pool])
+            error.args = (f"{func} finds no room for its weights, so raise the budget: {error}",)
+        advise(error)
         raise
+
+
+def _offloaded_in(value: Any) -> list[Offloaded]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _offloaded_in(item)]
+    return [value] if isinstance(value, Offloaded) else []
+
+
+def _replaced(loans: dict[int, torch.Tensor], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_replaced(loans, item) for item in value]
+    return loans.get(id(value), value)
 
 
 def _run_on_loans(
@@ -173,10 +213,7 @@ def _run_on_loans(
             storage, starts[id(tensor)] = tensor._store.lend(functools.partial(byte_range, tensor))
             loans[id(tensor)] = like(tensor, storage, starts[id(tensor)])
 
-    def borrow(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [loans.get(id(item), item) for item in value]
-        return loans.get(id(value), value)
+    borrow = functools.partial(_replaced, loans)
 
     def give_back(value: Any) -> Any:
         for _, tensor in found if isinstance(value, torch.Tensor) else ():
@@ -192,11 +229,11 @@ def _run_on_loans(
     return type(result)(map(give_back, result)) if is_many else give_back(result)
 
 
-def advise(error: BaseException | None, pools: Sequence[Pool]) -> None:
+def advise(error: BaseException | None) -> None:
     """Tells whoever sees PyTorch run out of memory what they can lower."""
     if not isinstance(error, torch.OutOfMemoryError) or "tensorferry" in str(error):
         return
-    held = sum(pool.device.stats()["reserved"] or 0 for pool in pools)
+    held = sum(pool.device.stats()["reserved"] or 0 for pool in list(Pool.all))
     message = (
         f"{error} tensorferry holds {held / 2**30:.2f} GiB for offloaded weights, which PyTorch "
         "cannot use. Lower that with offload(budget=) or set_budget(), or lower the batch size or "
