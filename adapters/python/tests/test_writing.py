@@ -63,6 +63,8 @@ def test_a_write_that_cannot_take_effect_raises():
         model[0].weight.t_()
     with pytest.raises(tf.UnsupportedError, match="use the tensor"):
         model[0].weight.untyped_storage().fill_(0)
+    with pytest.raises(tf.UnsupportedError, match="clone"):
+        plain[0].weight.set_(model[0].weight)
     with pytest.raises(RuntimeError, match="incompatible"):
         plain[0].weight.data = model[0].weight
     same(model[0].weight, plain[0].weight)

@@ -70,6 +70,8 @@ def _handler(func: OpOverload) -> Callable[..., Any]:
 
 
 def _set(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    if not isinstance(target, Offloaded):
+        raise UnsupportedError("a plain tensor cannot share an offloaded one's memory: clone that")
     target.data = source
     return target
 
