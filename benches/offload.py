@@ -147,7 +147,8 @@ def memory(field: str) -> int:
 
 
 def timed(work: Callable[[], Any]) -> float:
-    torch.cuda.synchronize()
+    """It waits for no other stream, so nothing is prefetched while the clock stands still."""
+    torch.cuda.current_stream().synchronize()
     start = time.perf_counter()
     result = work()
     torch.cuda.current_stream().synchronize()

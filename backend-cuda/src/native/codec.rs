@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::CUstream;
 use tensorferry_core::__private::pack::{Job, Step, TILE, place_of_tile};
+use tensorferry_core::backend::Span;
 use tensorferry_core::{MIB, Result};
 
 use super::built_in::{self, BuiltIn};
@@ -34,38 +35,39 @@ impl Codec {
         Ok(Self { max_blocks: context.card.blocks_to_fill()?, kernels: BuiltIn::new(context, PTX) })
     }
 
+    /// `stage` queues a copy to the device that `stream` then waits for.
+    ///
     /// # Safety
     ///
     /// As for `Stream::run_codec`. The context is current, and `host` is the job's host pointer.
-    pub unsafe fn queue(&self, stream: CUstream, job: &Job, host: *mut c_void) -> Result<()> {
-        let Step::Unpack { first_tile } = job.step else {
+    pub unsafe fn queue(
+        &self,
+        stream: CUstream,
+        job: &Job,
+        host: *mut c_void,
+        mut stage: impl FnMut(&Span, &Span) -> Result<()>,
+    ) -> Result<()> {
+        let Step::Unpack { first_tile, is_unused } = job.step else {
             // SAFETY: the caller's promise.
             return unsafe { self.launch(stream, job, host, 0) };
         };
+        // SAFETY: nothing writes a packed tensor.
+        let packed = unsafe { job.host.host_bytes() };
         let most = MAX_STAGED_TILES * TILE;
         for start in (0..job.raw.size()).step_by(most as usize) {
             let first_tile = first_tile + start / TILE;
             let raw = job.raw.part(start, most.min(job.raw.size() - start));
             let whole_tiles = raw.size() / TILE;
-            let end = raw.address() + whole_tiles * TILE;
-            // SAFETY: the host's bytes are only read, and the staged ones end within `raw`.
-            unsafe {
-                let mut staged = 0;
-                if let Some(tiles) =
-                    to_stage(job.host.host_bytes(), first_tile..first_tile + whole_tiles)
-                {
-                    let from = host.byte_add(tiles.start);
-                    call!(cuMemcpyHtoDAsync_v2(
-                        end - tiles.len() as u64,
-                        from,
-                        tiles.len(),
-                        stream
-                    ))?;
-                    staged = end.wrapping_sub(tiles.end as u64);
-                }
-                let part = Job { step: Step::Unpack { first_tile }, raw, ..job.clone() };
-                self.launch(stream, &part, host, staged)?;
+            let mut staged = 0;
+            if let Some(bytes) = to_stage(packed, first_tile..first_tile + whole_tiles) {
+                let len = bytes.len() as u64;
+                let target = raw.part(whole_tiles * TILE - len, len);
+                stage(&job.host.part(bytes.start as u64, len), &target)?;
+                staged = target.address().wrapping_sub(bytes.start as u64);
             }
+            let part = Job { step: Step::Unpack { first_tile, is_unused }, raw, ..job.clone() };
+            // SAFETY: the caller's promise covers each part.
+            unsafe { self.launch(stream, &part, host, staged) }?;
         }
         Ok(())
     }
@@ -83,7 +85,9 @@ impl Codec {
         let (names, mut setting, is_on_link) = match job.step {
             Step::Measure { stride } => ([c"measure_16", c"measure_32"], stride, false),
             Step::Pack => ([c"pack_16", c"pack_32"], 0, true),
-            Step::Unpack { first_tile } => ([c"unpack_16", c"unpack_32"], first_tile, staged == 0),
+            Step::Unpack { first_tile, .. } => {
+                ([c"unpack_16", c"unpack_32"], first_tile, staged == 0)
+            }
         };
         let blocks = if is_on_link { BLOCKS_ON_THE_LINK } else { self.max_blocks };
         let function = self.kernels.function(names[usize::from(job.scheme.wide)])?;

@@ -53,6 +53,8 @@ pub(crate) struct CudaStream {
     pub is_shared: bool,
     tools: Arc<Tools>,
     checksum_slot: u64,
+    /// Copies the next packed tensor while this stream expands one. It is made on first use.
+    ahead: Option<Box<Self>>,
 }
 
 impl CudaStream {
@@ -71,6 +73,7 @@ impl CudaStream {
             raw: Handle(raw),
             checksum_slot: tools.checksum.next_slot(),
             tools,
+            ahead: None,
         })
     }
 
@@ -101,7 +104,24 @@ impl CudaStream {
             is_shared: true,
             checksum_slot: tools.checksum.next_slot(),
             tools,
+            ahead: None,
         })
+    }
+
+    /// As `copy_to_device`, but it does not wait for earlier work.
+    ///
+    /// # Safety
+    ///
+    /// As for that, and no queued work uses `dst`.
+    unsafe fn copy_ahead(&mut self, src: &Span, dst: &Span) -> Result<()> {
+        let ahead = match &mut self.ahead {
+            Some(ahead) => ahead,
+            none => none.insert(Self::new(self.context.clone(), self.tools.clone(), 0)?.into()),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { ahead.copy_to_device(src, dst) }?;
+        let copied = ahead.signal();
+        self.wait(&copied).inspect_err(|_| copied.block())
     }
 
     /// A copy to or from `host` is only queued if that is pinned. Otherwise the driver waits.
@@ -217,9 +237,18 @@ unsafe impl Stream for CudaStream {
     }
 
     unsafe fn run_codec(&mut self, job: &pack::Job) -> Result<()> {
-        // SAFETY: the caller vouches for the spans.
-        self.context
-            .enter(|| unsafe { self.tools.codec.queue(self.raw.0, job, host_pointer(&job.host)) })
+        let context = self.context.clone();
+        let tools = self.tools.clone();
+        let raw = self.raw.0;
+        // SAFETY: the caller vouches for the spans, and for what the step says of them.
+        let stage = |src: &Span, dst: &Span| unsafe {
+            match job.step {
+                pack::Step::Unpack { is_unused: true, .. } => self.copy_ahead(src, dst),
+                _ => self.copy_to_device(src, dst),
+            }
+        };
+        // SAFETY: as above.
+        context.enter(|| unsafe { tools.codec.queue(raw, job, host_pointer(&job.host), stage) })
     }
 
     fn timestamp(&mut self) -> Option<Box<dyn Timestamp>> {

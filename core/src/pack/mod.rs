@@ -50,6 +50,8 @@ pub enum Step {
     Unpack {
         /// The tile that `raw` starts with.
         first_tile: u64,
+        /// No queued work uses `raw`, so writing it need not wait for the stream.
+        is_unused: bool,
     },
 }
 
@@ -96,7 +98,7 @@ impl Job {
                         pack_tile(*scheme, tile, &mut packed[place]);
                     }
                 }
-                Step::Unpack { first_tile } => {
+                Step::Unpack { first_tile, .. } => {
                     let start = first_tile * TILE;
                     let out = raw.host_bytes_mut();
                     unpack(*scheme, host.host_bytes(), start + raw.size(), start, out);

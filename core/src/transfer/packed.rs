@@ -40,7 +40,7 @@ impl Packed {
         let last_tile = (end - 1) / TILE;
         let place = |tile| pack::place_of_tile(self.block.bytes(), tile);
         let tiles = (place(last_tile).end - place(first_tile).start) as u64;
-        let step = Step::Unpack { first_tile };
+        let step = Step::Unpack { first_tile, is_unused: false };
         let host = self.block.span().clone();
         let job = Job { step, scheme: self.scheme, raw, host };
         let index = 4 * (job.tiles() + 1);

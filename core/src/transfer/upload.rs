@@ -15,7 +15,7 @@ use crate::backend::{COPY_ALIGNMENT, Span, Stream};
 use crate::error::{Direction, Error, Result};
 use crate::memory::HostBlock;
 use crate::order::{Fences, HotLock, Operation, Work};
-use crate::pack::Job;
+use crate::pack::{Job, Step};
 use crate::trace::Label;
 use crate::units::MIB;
 
@@ -81,7 +81,7 @@ impl Link {
                             packed.unpacking(input.start, room.part(0, len)) =>
                 {
                     packed_size = Some(bytes);
-                    upload.unpack(&job, bytes, &packed.block)
+                    upload.unpack(job, bytes, &packed.block)
                 }
                 _ => self.manager.upload(upload),
             },
@@ -278,13 +278,17 @@ impl Upload<'_> {
     }
 
     /// Has the device fetch `bytes` of `block` and expand them.
-    fn unpack(mut self, job: &Job, bytes: u64, block: &Arc<HostBlock>) -> Result<()> {
+    fn unpack(mut self, mut job: Job, bytes: u64, block: &Arc<HostBlock>) -> Result<()> {
         if self.must_wait_for_other_streams() {
             return Ok(());
         }
+        if let Step::Unpack { is_unused, .. } = &mut job.step {
+            let mut uses = self.earlier_uses.iter().chain(self.progress.writes.iter());
+            *is_unused = uses.all(|fence| self.link.streams.query(fence));
+        }
         self.progress.done = self.len;
         // SAFETY: as in `queue_copy`.
-        let unpack = |stream: &mut dyn Stream| unsafe { stream.run_codec(job) };
+        let unpack = |stream: &mut dyn Stream| unsafe { stream.run_codec(&job) };
         self.progress
             .queue(self.link, Label::copy("unpack", bytes), Some(block), true, unpack)
             .check()
