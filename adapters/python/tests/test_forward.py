@@ -35,6 +35,7 @@ class Odd(nn.Module):
         x = torch.cat([F.linear(x, half) for half in self.cached["halves"]], -1)
         x = F.linear(x.transpose(0, 1), c).transpose(0, 1) + c[3] + c[:, 5] + c.diagonal()
         x = torch.einsum("...i,ji->...j", x, d.reshape(WIDTH, 2, -1).flatten(1)) @ self.transposed
+        x = x + a[:2].to_sparse().to_dense()[1]
         x = x + (x.float().cfloat() @ self.complex.conj()).imag.sum()
         x = x + d.view(torch.int32)[0].remainder(3) + torch.ops.aten._unsafe_view(d, [-1])[7]
         return (

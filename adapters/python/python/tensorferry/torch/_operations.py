@@ -218,7 +218,9 @@ def _run_on_loans(
     borrow = functools.partial(_replaced, loans)
 
     def give_back(value: Any) -> Any:
-        for _, tensor in found if isinstance(value, torch.Tensor) else ():
+        if not isinstance(value, torch.Tensor) or not torch._C._has_storage(value):
+            return value
+        for _, tensor in found:
             if value is loans[id(tensor)]:
                 return tensor
             if torch._C._is_alias_of(value, loans[id(tensor)]):  # type: ignore[attr-defined]
