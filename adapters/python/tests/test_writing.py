@@ -183,6 +183,7 @@ def test_a_resident_weight_that_leaves_for_shared_memory_keeps_its_writes():
     assert not model[0].weight.any()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_is_refused():
     with pytest.raises(tf.UnsupportedError, match="TorchScript"):
