@@ -13,6 +13,8 @@ from ..errors import UnavailableError, UnsupportedError
 Path: TypeAlias = str | os.PathLike[str]
 DeviceLike: TypeAlias = str | int | torch.device
 
+HOST = torch.device("cpu")
+
 DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -47,7 +49,7 @@ def resolve(device: DeviceLike) -> torch.device:
             raise UnavailableError("PyTorch finds no CUDA device, or was built without CUDA")
         current = torch.cuda.current_device()
         return torch.device("cuda", current if place.index is None else place.index)
-    return torch.device("cpu") if place.type == "cpu" else place
+    return HOST if place.type == "cpu" else place
 
 
 def torch_layout(name: str, dtype: str, shape: Sequence[int]) -> tuple[torch.dtype, list[int]]:

@@ -11,7 +11,16 @@ import torch
 
 from .._native import Checkpoint, Device, Entry, Tensor, save
 from ..errors import InvalidInputError, UnsupportedError
-from ._convert import DTYPE_NAMES, DeviceLike, Path, byte_range, exporting, resolve, torch_layout
+from ._convert import (
+    DTYPE_NAMES,
+    HOST,
+    DeviceLike,
+    Path,
+    byte_range,
+    exporting,
+    resolve,
+    torch_layout,
+)
 from ._offloaded import Offloaded
 from ._progress import with_progress
 
@@ -31,7 +40,7 @@ def _mover(place: torch.device) -> Device:
 def read(entries: Sequence[Entry], place: torch.device) -> list[torch.Tensor]:
     """Loads the entries straight into memory of PyTorch's own."""
     if place.type not in ("cpu", "cuda"):
-        return [tensor.to(place) for tensor in read(entries, torch.device("cpu"))]
+        return [tensor.to(place) for tensor in read(entries, HOST)]
     device = _mover(place)
     layouts = [torch_layout(entry.name, entry.dtype, entry.shape) for entry in entries]
     tensors = []
@@ -193,7 +202,7 @@ def _share(tensor: torch.Tensor) -> Tensor:
         shape = [*shape[:-1], 2 * (shape or [1])[-1]]
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.numel() == 0:
-        return _mover(torch.device("cpu")).zeros(shape, dtype)
+        return _mover(HOST).zeros(shape, dtype)
     if isinstance(tensor, Offloaded):
         if (flat := tensor.stored_bytes()) is not None:
             return flat.reinterpret(dtype).reshape(shape)

@@ -15,11 +15,11 @@ from torch import nn
 from .._native import Checkpoint, Device
 from ..errors import InvalidInputError, UnsupportedError
 from . import _hooks, _meta, _model, _placement
-from ._convert import DeviceLike, Path, resolve
+from ._convert import HOST, DeviceLike, Path, resolve
 from ._files import read
 from ._model import Group, listing
 from ._offloaded import become
-from ._store import HOST, Pool
+from ._store import Pool
 
 # Of the card's free memory. The rest is for activations.
 DEFAULT_BUDGET = "70%"
@@ -98,11 +98,23 @@ class _Member:
                 yield from _model.leaves(tensor)
 
 
-def _groups(members: Sequence[_Member], *, with_excluded: bool = False) -> list[Group]:
+def _all_groups(members: Sequence[_Member]) -> list[Group]:
     named = [pair for member in members for pair in member.tensors()]
-    found = _model.groups(named, (view for member in members for view in member.views()))
-    excluded = {id(it) for member in members if not with_excluded for it in member.excluded()}
-    return [group for group in found if excluded.isdisjoint(map(id, group.tensors))]
+    return _model.groups(named, (view for member in members for view in member.views()))
+
+
+def _split_groups(members: Sequence[_Member]) -> tuple[list[Group], list[Group]]:
+    """Those to offload, and those that are excluded."""
+    excluded = {id(tensor) for member in members for tensor in member.excluded()}
+    offloaded: list[Group] = []
+    left: list[Group] = []
+    for group in _all_groups(members):
+        (offloaded if excluded.isdisjoint(map(id, group.tensors)) else left).append(group)
+    return offloaded, left
+
+
+def _groups(members: Sequence[_Member]) -> list[Group]:
+    return _split_groups(members)[0]
 
 
 class Handle:
@@ -274,12 +286,10 @@ class Handle:
                 _meta.attach(self._pool, tensor, entry)
 
     def _stream(self, *, progress: bool = False) -> None:
-        groups = _groups(self._members)
-        _placement.stream(self._pool, groups, progress=progress)
-        managed = {group.store for group in groups}
-        for group in _groups(self._members, with_excluded=True):
-            if group.store not in managed:
-                _placement.restore(group, self._pool.place)
+        offloaded, excluded = _split_groups(self._members)
+        _placement.stream(self._pool, offloaded, progress=progress)
+        for group in excluded:
+            _placement.restore(group, self._pool.place)
         for member in self._members:
             for _, tensor in member.tensors():
                 _placement.move(tensor, self._pool.place)
@@ -294,7 +304,7 @@ class Handle:
 def _restore(members: Sequence[_Member], place: torch.device | None) -> None:
     tensors = [(it, place or member.home) for member in members for _, it in member.tensors()]
     homes = {id(leaf): home for tensor, home in tensors for leaf in _model.leaves(tensor)}
-    for group in _groups(members, with_excluded=True):
+    for group in _all_groups(members):
         _placement.restore(group, homes[id(group.tensors[0])])
     for tensor, home in tensors:
         _placement.move(tensor, home)

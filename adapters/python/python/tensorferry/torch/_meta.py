@@ -1,6 +1,7 @@
 """Gives a model on the meta device the values of a checkpoint."""
 
 import copy
+import functools
 import math
 from collections import defaultdict
 
@@ -9,10 +10,10 @@ from torch import nn
 
 from .._native import Checkpoint, Entry
 from ..errors import InvalidInputError
-from ._convert import DTYPE_NAMES, dense_order, torch_layout
+from ._convert import DTYPE_NAMES, byte_range, dense_order, torch_layout
 from ._model import listing, registered
 from ._offloaded import become, wrap
-from ._store import Pool, Store
+from ._store import STORED_DTYPES, Pool, Store
 
 
 def match(model: nn.Module, checkpoint: Checkpoint) -> list[tuple[torch.Tensor, Entry]]:
@@ -41,6 +42,7 @@ def _look_up(
     saved = model.state_dict(keep_vars=True)
     # transformers lets a model with a head load one without, and the reverse.
     base = f"{getattr(model, 'base_model_prefix', '')}."
+    checksum = functools.cache(lambda key: checkpoint[key].checksum())
     found = []
     missing = []
     for tensor, names in tied.items():
@@ -56,8 +58,8 @@ def _look_up(
         found.append((tensor, entries[first]))
         # As in transformers, a file whose values differ overrules a tie.
         for name in others:
-            is_other = entries[name].name != entries[first].name
-            if is_other and entries[name].checksum() != entries[first].checksum():
+            key, first_key = entries[name].name, entries[first].name
+            if key != first_key and checksum(key) != checksum(first_key):
                 path, _, own_name = name.rpartition(".")
                 own = copy.deepcopy(tensor)
                 setattr(model.get_submodule(path), own_name, own)
@@ -104,6 +106,6 @@ def _initialise_buffer(model: nn.Module, name: str) -> bool:
 def attach(pool: Pool, tensor: torch.Tensor, entry: Entry) -> None:
     attached = entry.attach(pool.device)
     flat = attached.reshape([math.prod(attached.shape)])
-    if flat.dtype not in ("BF16", "F32"):
+    if tensor.dtype not in STORED_DTYPES.values():
         flat = flat.reinterpret("U8")
-    become(tensor, wrap(Store(pool, flat, entry.name), tensor, 0))
+    become(tensor, wrap(Store(pool, flat, entry.name), tensor, byte_range(tensor).start))

@@ -3,8 +3,8 @@
 import dataclasses
 import fnmatch
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -105,27 +105,36 @@ def groups(named: Iterable[tuple[str, torch.Tensor]], views: Iterable[torch.Tens
     for position, (name, leaf) in enumerate(members.values()):
         store = store_of(leaf)
         span = range(store.nbytes) if store else byte_range(leaf)
-        by_memory[store or leaf.untyped_storage()._cdata].append((span, position, name, leaf))
-    found = []
+        by_memory[store or leaf.untyped_storage()._cdata].append(
+            _Sharer(position, name, leaf, span)
+        )
+    found = {}
     for sharers in by_memory.values():
-        for run in _overlapping(sharers, lambda sharer: sharer[0]):
-            _, position, name, first = min(run, key=lambda sharer: sharer[1])
-            start = run[0][0].start
-            start -= start % max(sharer[3].itemsize for sharer in run)
-            span = range(start, max(sharer[0].stop for sharer in run))
-            tensors = [first, *(sharer[3] for sharer in run if sharer[3] is not first)]
-            if name is not None:
-                found.append((position, Group(name, tensors, span, store_of(first))))
-    return [group for _, group in sorted(found, key=lambda pair: pair[0])]
+        for run in _overlapping(sharers):
+            first = min(run, key=lambda it: it.position)
+            start = run[0].span.start
+            start -= start % max(it.tensor.itemsize for it in run)
+            span = range(start, max(it.span.stop for it in run))
+            tensors = [first.tensor, *(it.tensor for it in run if it is not first)]
+            if first.name is not None:
+                found[first.position] = Group(first.name, tensors, span, store_of(first.tensor))
+    return [found[position] for position in sorted(found)]
 
 
-def _overlapping(items: list[Any], span: Callable[[Any], range]) -> Iterator[list[Any]]:
-    run: list[Any] = []
+class _Sharer(NamedTuple):
+    position: int
+    name: str | None
+    tensor: torch.Tensor
+    span: range
+
+
+def _overlapping(sharers: list[_Sharer]) -> Iterator[list[_Sharer]]:
+    run: list[_Sharer] = []
     stop = 0
-    for item in sorted(items, key=lambda item: span(item).start):
-        if run and span(item).start >= stop:
+    for sharer in sorted(sharers, key=lambda it: it.span.start):
+        if run and sharer.span.start >= stop:
             yield run
             run = []
-        run.append(item)
-        stop = max(stop, span(item).stop)
+        run.append(sharer)
+        stop = max(stop, sharer.span.stop)
     yield run

@@ -16,7 +16,7 @@ from torch._compile import _disable_dynamo
 
 from .._native import Tensor
 from ..errors import UnsupportedError
-from ._convert import byte_range, on_storage
+from ._convert import HOST, byte_range, on_storage
 from ._store import Memory
 
 T = TypeVar("T", bound=torch.Tensor)
@@ -48,7 +48,7 @@ class Offloaded(torch.Tensor):
                 value = value.clone()
                 span = byte_range(value)
                 store = pool.store(value.untyped_storage(), span, value.dtype, self._store.name)
-                value = wrap(store, value, 0)
+                value = wrap(store, value)
             _DATA.__set__(self, value)
             self._store = value._store
             self._kept_loans = value._kept_loans
@@ -105,7 +105,7 @@ class Offloaded(torch.Tensor):
         return {name: it for name, it in vars(self).items() if name not in (*_STATE, "_is_param")}
 
     def _twin(self, store: Memory, attributes: dict[str, Any]) -> torch.Tensor:
-        twin = wrap(store, self, int(self.storage_offset()) * self.itemsize)
+        twin = wrap(store, self)
         twin.__class__ = type(self)
         vars(twin).update(attributes, _is_param=isinstance(self, torch.nn.Parameter))
         return twin.requires_grad_(self.requires_grad)
@@ -114,7 +114,7 @@ class Offloaded(torch.Tensor):
         with self._store.pool.lock:
             if self.nbytes < self._store.nbytes:
                 return self.detach().to("cpu", copy=True)
-            return like(self, self._store.read(torch.device("cpu")).untyped_storage())
+            return like(self, self._store.read(HOST).untyped_storage())
 
     @_disable_dynamo
     def _in_place(self) -> torch.Tensor:
@@ -151,9 +151,13 @@ _library = torch.library.Library("aten", "IMPL")
 _library.impl("_has_compatible_shallow_copy_type", _check_assignment, "PythonTLSSnapshot")
 
 
-def wrap(store: Memory, layout: torch.Tensor, first_byte: int) -> Offloaded:
-    """A tensor with the dtype, shape and strides of `layout`."""
-    return new(store, layout.dtype, layout.shape, layout.stride(), first_byte // layout.itemsize)
+def wrap(store: Memory, layout: torch.Tensor, start: int = 0) -> Offloaded:
+    """The same view of a store, which has the bytes from `start` on."""
+    return new(store, layout.dtype, layout.shape, layout.stride(), _offset(layout, start))
+
+
+def _offset(tensor: torch.Tensor, start: int) -> int:
+    return int(tensor.storage_offset()) - start // tensor.itemsize
 
 
 def new(
@@ -184,8 +188,7 @@ def with_flags(made: T, tensor: torch.Tensor) -> T:
 
 def like(tensor: torch.Tensor, storage: torch.UntypedStorage, start: int = 0) -> torch.Tensor:
     """The same view of other memory, which has the bytes from `start` on."""
-    offset = int(tensor.storage_offset()) - start // tensor.itemsize
-    plain = on_storage(storage, tensor.dtype, offset, tensor.shape, tensor.stride())
+    plain = on_storage(storage, tensor.dtype, _offset(tensor, start), tensor.shape, tensor.stride())
     return with_flags(plain, tensor)
 
 

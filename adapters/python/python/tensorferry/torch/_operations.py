@@ -126,7 +126,7 @@ def _view_of(base: Offloaded, layout: torch.Tensor, start: int = 0) -> Offloaded
     if torch.is_inference_mode_enabled() != base.is_inference():
         with torch.inference_mode(base.is_inference()):
             return _view_of(base, layout, start)
-    view = wrap(base._store, layout, start + int(layout.storage_offset()) * layout.itemsize)
+    view = wrap(base._store, layout, -start)
     view._kept_loans = base._kept_loans
     return with_flags(view, layout)
 
@@ -144,7 +144,7 @@ def _to_copy(source: Offloaded, **options: Any) -> torch.Tensor:
     snapshot = is_cast and source.numel() and dense_order(source) is not None and store.snapshot()
     if not snapshot:
         return cast(torch.Tensor, _run(aten._to_copy.default, source, **options))
-    value = wrap(snapshot, source, int(source.storage_offset()) * source.itemsize)
+    value = wrap(snapshot, source)
     compute = functools.partial(_run, aten._to_copy.default, value, dtype=dtype)
     memory = Cast(store.pool, source.numel() * dtype.itemsize, store.name, compute)
     return new(memory, dtype, source.shape, source.stride(), 0)

@@ -80,8 +80,7 @@ def _copy_in(pool: Pool, group: Group) -> None:
 
 
 def _stream(group: Group, store: Memory) -> None:
-    start = group.span.start
-    _convert(group, lambda it: wrap(store, it, int(it.storage_offset()) * it.itemsize - start))
+    _convert(group, lambda tensor: wrap(store, tensor, group.span.start))
     group.store = store
 
 
@@ -107,10 +106,10 @@ def _make_resident(groups: list[Group]) -> None:
     loans: list[torch.UntypedStorage] = []
     try:
         loans += (group.store.lend_mut() for group in groups if group.store)
-        for group in groups:
-            _point_at(group, loans[0])
-            del loans[0]
+        for group, loan in zip(groups, loans, strict=True):
+            _point_at(group, loan)
     finally:
+        # Otherwise an exception would keep them.
         loans.clear()
 
 

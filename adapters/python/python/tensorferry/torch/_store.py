@@ -17,7 +17,7 @@ from torch.utils.dlpack import from_dlpack
 
 from .._native import Device, Tensor
 from ..errors import FullNowError, UnsupportedError
-from ._convert import exporting, on_storage, upload
+from ._convert import HOST, exporting, on_storage, upload
 
 # Blocks start at multiples of this, and some kernels are chosen by a pointer's alignment.
 ALIGNMENT = 256
@@ -25,8 +25,6 @@ ALIGNMENT = 256
 SMALL_PART = 4
 # The dtypes that packing has a code for, by their width. Others are kept as bytes.
 STORED_DTYPES = {1: torch.uint8, 2: torch.bfloat16, 4: torch.float32}
-
-HOST = torch.device("cpu")
 
 
 class Pool:
