@@ -27,6 +27,8 @@
 //! | `wgpu` | Vulkan, Metal, DX12, GL and WebGPU |
 //! | `cpu` | the host |
 //! | `safetensors` | safetensors files, sharded sets and model folders |
+//! | `gguf` | reading GGUF files and split sets |
+//! | `pytorch` | reading what `torch.save` writes, without running any of it |
 //! | `npy`, `npz` | NumPy's arrays and archives |
 //! | `tensorproto` | TensorFlow's `TensorProto`, as a file or a message |
 //! | `dlpack` | exchanging tensors with NumPy, PyTorch and others. It does nothing on WebAssembly |
@@ -47,7 +49,10 @@ mod formats;
 #[cfg(feature = "tensorproto")]
 pub use formats::tensor_proto;
 #[cfg(feature = "_files")]
-pub use formats::{Checkpoint, CheckpointWriter, Entry, Format, Progress, RangeReader, Skipped};
+pub use formats::{
+    BorrowingWriter, Checkpoint, CheckpointWriter, Entry, Format, MetadataValue, Progress,
+    RangeReader, Skipped,
+};
 #[cfg(feature = "cpu")]
 pub use tensorferry_backend_cpu as cpu;
 #[cfg(feature = "cuda")]

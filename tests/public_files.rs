@@ -1,9 +1,10 @@
-//! Files that other projects wrote, against what NumPy, safetensors and TensorFlow read from them.
+//! Files that other projects wrote, against what their formats' own libraries read from them.
 //!
-//! `TENSORFERRY_FILES` names their folder, which has an `expected.json`. Without it, this is ignored.
+//! `TENSORFERRY_FILES` lists their folders as `PATH` does. Each has an `expected.json`. Without the
+//! variable, this is ignored.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
@@ -12,7 +13,7 @@ use tensorferry::{Checkpoint, Device, Options, PlatformId};
 
 fn main() -> ExitCode {
     let trials = match std::env::var_os("TENSORFERRY_FILES").filter(|folder| !folder.is_empty()) {
-        Some(folder) => trials(&PathBuf::from(folder)),
+        Some(folders) => std::env::split_paths(&folders).flat_map(|it| trials(&it)).collect(),
         None => vec![skipped("public_files", "TENSORFERRY_FILES names no folder".into())],
     };
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
@@ -63,6 +64,8 @@ fn check(device: &Device, path: &Path, expected: &Value) -> Result<(), Failed> {
     }
     assert_eq!(Value::from(tensors), expected["tensors"]);
     let skipped: BTreeSet<_> = checkpoint.skipped().iter().map(|it| it.name().to_owned()).collect();
-    assert_eq!(skipped, serde_json::from_value(expected["skipped"].clone())?);
+    if let Some(expected) = expected.get("skipped") {
+        assert_eq!(skipped, serde_json::from_value(expected.clone())?);
+    }
     Ok(())
 }

@@ -27,6 +27,7 @@ pub struct Selection {
 
 impl Selection {
     pub fn of(&self, checkpoint: Checkpoint) -> Result<Checkpoint> {
+        checkpoint.warnings().iter().for_each(warn);
         if self.tensors.is_empty() {
             return Ok(checkpoint);
         }

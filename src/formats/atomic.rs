@@ -1,19 +1,34 @@
 //! A file that takes its name only when it is whole.
 
 use std::fs::{self, File, Permissions};
-use std::io;
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use tempfile::{Builder, TempPath};
 
-use super::file::check_is_file;
+use super::file::{are_descriptors_scarce, check_is_file};
+use super::outgoing::SINK_BUFFER;
 
-/// Dropped without a [`commit`](Self::commit), it leaves nothing behind.
+/// How the names of temporary files start.
+pub(super) const HIDDEN: &str = ".tensorferry-";
+
+/// Dropped before it is [committed](Finished::commit), it leaves nothing behind.
 pub(super) struct AtomicFile {
-    pub file: File,
+    file: BufWriter<File>,
     /// `None` while the file has no name at all, so that not even a kill leaves anything.
     temporary: Option<TempPath>,
     target: PathBuf,
+}
+
+/// A file that is on the disk, and has yet to take its name.
+pub(super) struct Finished {
+    place: Place,
+    target: PathBuf,
+}
+
+enum Place {
+    Unnamed(File),
+    Named(TempPath),
 }
 
 impl AtomicFile {
@@ -28,43 +43,85 @@ impl AtomicFile {
         if let Some(permissions) = permissions {
             file.set_permissions(permissions)?;
         }
-        Ok(Self { file, temporary, target })
+        Ok(Self { file: BufWriter::with_capacity(SINK_BUFFER, file), temporary, target })
+    }
+
+    pub fn finish(self) -> io::Result<Finished> {
+        let Self { file, temporary, target } = self;
+        let file = file.into_inner()?;
+        // Otherwise a power cut could leave the new name on bytes that never reached the disk.
+        file.sync_all()?;
+        let place = match temporary {
+            Some(path) => Place::Named(path),
+            None if are_descriptors_scarce(&file) => Place::Named(name(&file, &target)?),
+            None => Place::Unnamed(file),
+        };
+        Ok(Finished { place, target })
+    }
+}
+
+impl Write for AtomicFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+impl Finished {
+    /// Gives it a hidden name beside its target.
+    pub fn named(self) -> io::Result<TempPath> {
+        match self.place {
+            Place::Unnamed(file) => name(&file, &self.target),
+            Place::Named(path) => Ok(path),
+        }
     }
 
     pub fn commit(self) -> io::Result<()> {
-        let Self { file, temporary, target } = self;
-        // Otherwise a power cut could leave the new name on bytes that never reached the disk.
-        file.sync_all()?;
-        let temporary = match temporary {
-            Some(path) => path,
-            None => beside(&target, |path| unnamed::link(&file, path))?.1,
-        };
-        drop(file);
-        replace(temporary, &target)?;
-        // The old file or the new one is whole either way, and not every system can sync a folder.
-        drop(File::open(folder_of(&target)).and_then(|folder| folder.sync_all()));
+        let target = self.target.clone();
+        let mut temporary = self.named()?;
+        replace(&temporary, &target)?;
+        temporary.disable_cleanup(true);
+        sync_folder(folder_of(&target));
         Ok(())
     }
 }
 
-fn replace(mut new: TempPath, target: &Path) -> io::Result<()> {
-    match fs::rename(&new, target) {
+/// Puts a file in the place of `target`. It keeps its own name too, where files can have two.
+pub(super) fn link_or_rename(file: &Path, target: &Path) -> io::Result<()> {
+    match beside(target, |link| fs::hard_link(file, link)) {
+        Ok(((), link)) => replace(&link, target),
+        Err(_) => replace(file, target),
+    }
+}
+
+/// The old files or the new ones are whole either way, and not every system can sync a folder.
+pub(super) fn sync_folder(folder: &Path) {
+    drop(File::open(folder).and_then(|folder| folder.sync_all()));
+}
+
+fn name(file: &File, target: &Path) -> io::Result<TempPath> {
+    Ok(beside(target, |path| unnamed::link(file, path))?.1)
+}
+
+fn replace(new: &Path, target: &Path) -> io::Result<()> {
+    match fs::rename(new, target) {
         // Windows replaces an open file only on NTFS. Elsewhere it still lets one be renamed.
         Err(error) if cfg!(windows) && error.kind() == io::ErrorKind::PermissionDenied => {
             let mut old = beside(target, |aside| fs::rename(target, aside))?.1;
-            fs::rename(&new, target).inspect_err(|_| {
+            fs::rename(new, target).inspect_err(|_| {
                 old.disable_cleanup(true);
                 drop(fs::rename(&old, target));
-            })?;
+            })
         }
-        renamed => renamed?,
+        renamed => renamed,
     }
-    new.disable_cleanup(true);
-    Ok(())
 }
 
 /// Those of the file that will be replaced. Only a file or a symbolic link may be.
-fn permissions_of(target: &Path) -> io::Result<Option<Permissions>> {
+pub(super) fn permissions_of(target: &Path) -> io::Result<Option<Permissions>> {
     match fs::metadata(target) {
         Ok(old) => check_is_file(&old).map(|()| Some(old.permissions())),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -82,8 +139,7 @@ fn create_named(target: &Path) -> io::Result<(File, TempPath)> {
 
 /// Makes something under an unused name in the target's folder.
 fn beside<T>(target: &Path, make: impl FnMut(&Path) -> io::Result<T>) -> io::Result<(T, TempPath)> {
-    let made =
-        Builder::new().prefix(".tensorferry-").suffix(".part").make_in(folder_of(target), make);
+    let made = Builder::new().prefix(HIDDEN).suffix(".part").make_in(folder_of(target), make);
     Ok(made?.into_parts())
 }
 
@@ -126,8 +182,6 @@ mod unnamed {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
-
     use super::*;
 
     #[test]
@@ -137,10 +191,14 @@ mod tests {
         fs::write(&target, "old").unwrap();
         for (commits, expected) in [(false, "old"), (true, "new")] {
             let (file, path) = create_named(&target).unwrap();
-            let mut atomic = AtomicFile { file, temporary: Some(path), target: target.clone() };
-            atomic.file.write_all(b"new").unwrap();
+            let mut atomic = AtomicFile {
+                file: BufWriter::new(file),
+                temporary: Some(path),
+                target: target.clone(),
+            };
+            atomic.write_all(b"new").unwrap();
             if commits {
-                atomic.commit().unwrap()
+                atomic.finish().unwrap().commit().unwrap()
             } else {
                 drop(atomic)
             }

@@ -1,10 +1,12 @@
-//! The bytes of one file, on the disk or in memory.
+//! The bytes of one file: on the disk, in memory, or as far as they have been fetched.
 
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::content::Content;
 use super::file::StableFile;
+use super::remote::Fetched;
 use super::{io_failed, room};
 use crate::{MaybeSend, MaybeSync, ReadAt, Result};
 
@@ -14,19 +16,39 @@ pub(super) struct Blob {
     pub name: Arc<str>,
     pub len: u64,
     pub bytes: Arc<dyn ReadAt>,
+    /// What `bytes` is, if it is on the disk.
+    pub local: Option<Arc<StableFile>>,
+    /// What `bytes` is, if it is remote. Then that serves for headers alone.
+    pub remote: Option<Arc<Fetched>>,
 }
 
 impl Blob {
     pub fn open(path: &Path) -> Result<Self> {
-        let file = StableFile::open(path).map_err(io_failed)?;
-        Ok(Self { name: path.to_string_lossy().into(), len: file.len(), bytes: Arc::new(file) })
+        Ok(Self::of_file(path, StableFile::open(path).map_err(io_failed)?))
+    }
+
+    /// One file of a set, which may have more of them than the process has descriptors.
+    pub fn open_shard(path: &Path) -> Result<Self> {
+        Ok(Self::of_file(path, StableFile::open(path).map_err(io_failed)?.closed_if_scarce()))
+    }
+
+    fn of_file(path: &Path, file: StableFile) -> Self {
+        let name = path.to_string_lossy().into();
+        let file = Arc::new(file);
+        Self { name, len: file.len(), bytes: file.clone(), local: Some(file), remote: None }
     }
 
     pub fn in_memory(
         name: Arc<str>,
         bytes: impl AsRef<[u8]> + MaybeSend + MaybeSync + 'static,
     ) -> Self {
-        Self { name, len: bytes.as_ref().len() as u64, bytes: Arc::new(InMemory(bytes)) }
+        let len = bytes.as_ref().len() as u64;
+        Self { name, len, bytes: Arc::new(InMemory(bytes)), local: None, remote: None }
+    }
+
+    /// Whether its path, if it has one, still leads to it.
+    pub fn is_in_place(&self) -> bool {
+        self.local.as_ref().is_none_or(|file| file.is_in_place())
     }
 
     /// As much of `range` as the file has.
@@ -37,8 +59,24 @@ impl Blob {
         Ok(bytes)
     }
 
+    /// Announces reads, so that a remote file's are fetched together.
+    pub fn will_read(&self, ranges: impl IntoIterator<Item = Range<u64>>) -> Result<()> {
+        let within = |range: Range<u64>| range.start.min(self.len)..range.end.min(self.len);
+        self.remote.as_ref().map_or(Ok(()), |it| it.require(ranges.into_iter().map(within)))
+    }
+
+    /// The same file with all of its bytes at hand, for a reader that cannot wait for them.
+    pub fn whole(&self) -> Result<Self> {
+        self.will_read(Some(0..self.len))?;
+        Ok(Self { remote: None, ..self.clone() })
+    }
+
+    /// Where the bytes of its tensors come from.
+    pub fn content(&self) -> Content {
+        self.remote.as_ref().map_or_else(|| Content::Direct(self.bytes.clone()), |it| it.content())
+    }
+
     /// What a tensor is called that has no name in the file.
-    #[cfg(any(feature = "npy", feature = "tensorproto"))]
     pub fn stem(&self) -> String {
         Path::new(&*self.name).file_stem().unwrap_or_default().to_string_lossy().into()
     }

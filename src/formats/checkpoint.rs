@@ -6,10 +6,10 @@ use std::sync::Arc;
 use tensorferry_core::__private::completion_on;
 
 use super::blob::Blob;
+use super::metadata::Metadata;
 use super::progress::Meter;
-use super::remote::Remote;
-use super::{Entry, Format, Listing, Progress, RangeReader, Skipped};
-use super::{invalid, loading, malformed, opening, unsupported};
+use super::{Entry, Format, Listing, MetadataValue, Progress, RangeReader, Skipped};
+use super::{invalid, loading, malformed, opening, remote, unsupported};
 use crate::{Completion, Device, MaybeSend, MaybeSync, Result, Tensor};
 
 /// An open tensor file, or set of files, in any [`Format`]. Cloning it is free.
@@ -33,12 +33,18 @@ pub struct Checkpoint(Arc<Open>);
 struct Open {
     name: String,
     listing: Listing,
+    /// The listing's, which selections share.
+    metadata: Arc<Metadata>,
     by_name: HashMap<String, usize>,
 }
 
 impl Checkpoint {
-    /// Opens a file, whose content tells its format; the `.index.json` of a sharded set; or a
-    /// model's folder, which holds one such index or else one safetensors file.
+    /// Opens a file, whose content tells its format; the `.index.json` of a sharded set; any
+    /// part of a split GGUF set; or a model's folder.
+    ///
+    /// A folder opens as transformers, diffusers or PEFT would open it, and other weights in it are
+    /// named among the [warnings](Self::warnings). A set that was saved in shards also opens by the
+    /// path that it was saved under.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         Self::new(path.to_string_lossy().into(), opening::list_path(path))
@@ -56,36 +62,43 @@ impl Checkpoint {
     /// Opens a file that is fetched in ranges, as a browser does. `name` is as in
     /// [`from_bytes`](Self::from_bytes).
     ///
-    /// Of safetensors this fetches the header, and each load only its own bytes. A file in another
-    /// format is fetched whole, now.
+    /// Of safetensors, GGUF and PyTorch's files this fetches the header, and each load only its own
+    /// bytes. A file in another format is fetched whole, now.
     pub fn from_range_reader(name: &str, reader: impl RangeReader) -> Completion<'static, Self> {
         let name = name.to_owned();
         Completion::new(async move {
-            let listing = async { opening::list_remote(Remote::open(&name, reader).await?).await };
-            let listing = listing.await;
+            let listing = remote::list(&name, reader, |blob| opening::list(blob, None)).await;
             Self::new(name, listing)
         })
     }
 
     /// Opens a sharded set that is fetched in ranges, from the bytes of its `.index.json`.
     /// `reader_for` gets each shard's path, which is relative to the index and has no `..`.
-    #[cfg(feature = "safetensors")]
+    #[cfg(feature = "_sets")]
     pub fn from_index<'a, R: RangeReader>(
         name: &str,
         index: &[u8],
         reader_for: impl FnMut(&str) -> R + MaybeSend + 'a,
     ) -> Completion<'a, Self> {
         let name = name.to_owned();
-        let index = super::safetensors::Index::parse(index);
+        let index = super::sets::Index::parse(index);
         Completion::new(async move {
-            Self::new(name, async { index?.list_remote(reader_for).await }.await)
+            Self::new(
+                name,
+                async { index?.list_remote(reader_for, opening::list_shard).await }.await,
+            )
         })
     }
 
     fn new(name: String, listing: Result<Listing>) -> Result<Self> {
         let checked = listing.and_then(|listing| Ok((index_by_name(&listing)?, listing)));
-        let (by_name, listing) = checked.map_err(|error| error.context(&name))?;
-        Ok(Self(Arc::new(Open { name, listing, by_name })))
+        let (by_name, mut listing) = checked.map_err(|error| error.context(&name))?;
+        for warning in &mut listing.warnings {
+            *warning = format!("{name}: {warning}");
+            log::warn!("{warning}");
+        }
+        let metadata = Arc::new(Metadata::new(std::mem::take(&mut listing.metadata)));
+        Ok(Self(Arc::new(Open { name, listing, metadata, by_name })))
     }
 
     /// The format that its content has.
@@ -93,7 +106,8 @@ impl Checkpoint {
         self.0.listing.format
     }
 
-    /// The tensors, in the order of their bytes. Shards come in the order of their names.
+    /// The tensors, in the order of their bytes, or in which PyTorch saved them. Shards come in the
+    /// order of their names. To be sure that these are all, see [`check_complete`](Self::check_complete).
     pub fn entries(&self) -> &[Entry] {
         &self.0.listing.entries
     }
@@ -101,9 +115,14 @@ impl Checkpoint {
     /// The tensor with this name. The error says so if it is among the [skipped](Self::skipped).
     pub fn entry(&self, name: &str) -> Result<&Entry> {
         self.0.by_name.get(name).map(|&index| &self.entries()[index]).ok_or_else(|| {
-            match self.skipped().iter().find(|skipped| skipped.name() == name) {
-                Some(skipped) => unsupported(skipped),
-                None => invalid(format_args!("there is no tensor {name:?}")),
+            let is_named = |it: &&Skipped| it.name == name;
+            match (
+                self.0.listing.missing.iter().find(is_named),
+                self.skipped().iter().find(is_named),
+            ) {
+                (Some(missing), _) => malformed(&missing.reason),
+                (_, Some(skipped)) => unsupported(skipped),
+                _ => invalid(format_args!("there is no tensor {name:?}")),
             }
             .context(&self.0.name)
         })
@@ -114,14 +133,40 @@ impl Checkpoint {
         &self.0.listing.skipped
     }
 
-    /// The text that a safetensors file keeps under `__metadata__`.
-    pub fn metadata(&self) -> &BTreeMap<String, String> {
-        &self.0.listing.metadata
+    /// What the user should know, though the checkpoint opens: above all, which other weights lie in
+    /// its folder. Each is also logged.
+    pub fn warnings(&self) -> &[String] {
+        &self.0.listing.warnings
     }
 
-    /// The bytes of all tensors, once they are loaded.
+    /// Fails if the index lists a tensor that its shard lacks, as [`load`](Self::load) and
+    /// [`attach`](Self::attach) then do. The other tensors can still be [selected](Self::select).
+    pub fn check_complete(&self) -> Result<()> {
+        match &self.0.listing.missing[..] {
+            [] => Ok(()),
+            all @ [first, ..] => Err(malformed(format_args!(
+                "{}: {} (missing tensors: {}; the others can be selected by name)",
+                self.0.name,
+                first.reason,
+                all.len()
+            ))),
+        }
+    }
+
+    /// The [typed metadata](Self::typed_metadata) as text, which is how safetensors keeps it.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        self.0.metadata.text()
+    }
+
+    /// The keys of a GGUF file, the numbers and strings beside PyTorch's tensors, or the text under
+    /// safetensors' `__metadata__`.
+    pub fn typed_metadata(&self) -> &BTreeMap<String, MetadataValue> {
+        &self.0.metadata.typed
+    }
+
+    /// The bytes of all tensors, once they are loaded. [Tied](Entry::tie) ones count once.
     pub fn byte_len(&self) -> u64 {
-        self.entries().iter().map(Entry::byte_len).sum()
+        Entry::distinct(self.entries()).0.iter().map(Entry::byte_len).sum()
     }
 
     /// A checkpoint of these tensors alone, each once, in this order.
@@ -136,9 +181,10 @@ impl Checkpoint {
     /// [cast](Entry::cast) of each. They load together, which is faster than one by one.
     pub fn with_entries(&self, entries: impl IntoIterator<Item = Entry>) -> Result<Self> {
         let entries = entries.into_iter().collect();
-        let metadata = self.metadata().clone();
-        let listing = Listing { entries, metadata, ..Listing::new(self.format()) };
-        Self::new(self.0.name.clone(), Ok(listing))
+        let listing = Listing { entries, ..Listing::new(self.format()) };
+        let name = self.0.name.clone();
+        let by_name = index_by_name(&listing).map_err(|error| error.context(&name))?;
+        Ok(Self(Arc::new(Open { name, listing, metadata: self.0.metadata.clone(), by_name })))
     }
 
     /// Loads every tensor. They may exceed the budget: what finds no room goes to the host, or the
@@ -157,10 +203,10 @@ impl Checkpoint {
         let checkpoint = self.clone();
         let device = device.clone();
         completion_on(&device.clone(), async move {
-            let entries = checkpoint.entries();
+            checkpoint.check_complete()?;
+            let (entries, places) = Entry::distinct(checkpoint.entries());
             let mut meter = Meter::new(checkpoint.byte_len(), callback);
-            let tensors = loading::load(&device, entries, &mut meter).await?;
-            Ok(checkpoint.by_name(tensors))
+            Ok(checkpoint.by_name(&loading::load(&device, &entries, &mut meter).await?, &places))
         })
     }
 
@@ -175,16 +221,22 @@ impl Checkpoint {
         let checkpoint = self.clone();
         let owned = device.clone();
         completion_on(device, async move {
-            Ok(checkpoint.by_name(loading::attach(&owned, checkpoint.entries()).await?))
+            checkpoint.check_complete()?;
+            let (entries, places) = Entry::distinct(checkpoint.entries());
+            Ok(checkpoint.by_name(&loading::attach(&owned, &entries).await?, &places))
         })
     }
 
-    fn by_name(&self, tensors: Vec<Tensor>) -> BTreeMap<String, Tensor> {
+    fn by_name(&self, tensors: &[Tensor], places: &[usize]) -> BTreeMap<String, Tensor> {
+        let tensors = places.iter().map(|&place| tensors[place].clone());
         self.entries().iter().map(|entry| entry.name.clone()).zip(tensors).collect()
     }
 }
 
 fn index_by_name(listing: &Listing) -> Result<HashMap<String, usize>> {
+    if let ([], [first, ..]) = (&listing.entries[..], &listing.missing[..]) {
+        return Err(malformed(&first.reason));
+    }
     if let ([], [first, ..]) = (&listing.entries[..], &listing.skipped[..]) {
         return Err(unsupported(format_args!("the file holds no numeric array: {first}")));
     }

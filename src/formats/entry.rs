@@ -1,5 +1,7 @@
+use std::borrow::Cow;
+use std::collections::HashMap;
 use std::fmt;
-use std::ops::{Range, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -10,6 +12,7 @@ use tensorferry_core::__private::{
 
 use super::content::Content;
 use super::decoder::Decoder;
+use super::encoding::Encoding;
 use super::progress::Meter;
 use super::selected::Selected;
 use super::{loading, unsupported};
@@ -33,6 +36,9 @@ pub struct Entry {
     pub(super) content: Content,
     /// Where in the content its bytes start.
     pub(super) offset: u64,
+    pub(super) encoding: Option<&'static Encoding>,
+    /// Entries with the very same one are one tensor.
+    pub(super) tie: Option<Arc<str>>,
     /// What the content is made from, so that further steps join the ones that it has.
     selected: Option<Arc<Selected>>,
     /// Tells its bytes from the others that its decoder holds.
@@ -58,6 +64,8 @@ impl Entry {
             file,
             content,
             offset,
+            encoding: None,
+            tie: None,
             selected: None,
             id,
             decoder: OnceLock::new(),
@@ -84,9 +92,44 @@ impl Entry {
         self.shape.byte_len_as(self.dtype)
     }
 
+    /// The quantisation of a GGUF tensor, such as `Q4_K`. Such an entry is `U8`, and its last
+    /// dimension counts bytes. A step that breaks up its blocks leaves plain bytes.
+    pub fn encoding(&self) -> Option<&str> {
+        self.encoding.map(|encoding| encoding.name)
+    }
+
+    /// The dimensions in elements: the [shape](Self::shape), unless it has an [encoding](Self::encoding).
+    pub fn logical_shape(&self) -> Shape {
+        self.encoding.and_then(|it| it.decoded(&self.shape)).unwrap_or_else(|| self.shape.clone())
+    }
+
+    /// If PyTorch saved this tensor under several names, the first of them. A checkpoint loads such
+    /// entries as one tensor. A step gives an entry that is tied to none.
+    pub fn tie(&self) -> Option<&str> {
+        self.tie.as_deref()
+    }
+
+    /// One entry for each tensor, and the place among those of each given one.
+    pub(super) fn distinct(entries: &[Self]) -> (Cow<'_, [Self]>, Vec<usize>) {
+        if entries.iter().all(|entry| entry.tie.is_none()) {
+            return (entries.into(), (0..entries.len()).collect());
+        }
+        let mut distinct = Vec::new();
+        let mut ties = HashMap::new();
+        let mut place_of = |entry: &Self| {
+            let next = distinct.len();
+            let place =
+                entry.tie.as_ref().map_or(next, |tie| *ties.entry(tie.as_ptr()).or_insert(next));
+            distinct.extend((place == next).then(|| entry.clone()));
+            place
+        };
+        let places = entries.iter().map(&mut place_of).collect();
+        (distinct.into(), places)
+    }
+
     /// An entry for a range of the outermost dimension, as [`Tensor::rows`] cuts it.
     ///
-    /// Of safetensors, and of an `.npy` file in C order, loading it reads only those bytes.
+    /// Unless it is compressed or transposed in its file, loading it reads only those bytes.
     pub fn rows(&self, rows: impl RangeBounds<u64>) -> Result<Self> {
         let rows = (rows.start_bound().cloned(), rows.end_bound().cloned());
         rows_of(self.dtype, &self.shape, rows).map_err(|error| self.blame(error))?;
@@ -105,33 +148,45 @@ impl Entry {
             _ if shape == self.shape => Ok(self.clone()),
             // The cast stays the last step, so the narrow form still crosses the link.
             Some(narrow) => narrow.reshape(shape)?.cast(self.dtype),
-            None => Ok(Self { shape, selected: None, ..self.clone() }),
+            None => {
+                Ok(Self { shape, selected: None, tie: None, ..self.clone() }
+                    .encoded_as(self.encoding))
+            }
         }
     }
 
     /// As [`Selection::slice`](crate::Selection::slice).
     pub fn slice(&self, axis: usize, range: impl RangeBounds<u64>) -> Result<Self> {
-        self.step(|plan| plan.slice(axis, range))
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.wrapping_add(1),
+            Bound::Unbounded => 0,
+        };
+        let starts_a_block = self.encoding.is_some_and(|it| start.is_multiple_of(it.block_bytes));
+        self.step(!self.is_last(axis) || starts_a_block, |plan| plan.slice(axis, range))
     }
 
     /// As [`Selection::step_by`](crate::Selection::step_by).
     pub fn step_by(&self, axis: usize, step: i64) -> Result<Self> {
-        self.step(|plan| plan.step_by(axis, step))
+        self.step(!self.is_last(axis) || step == 1, |plan| plan.step_by(axis, step))
     }
 
     /// As [`Selection::permute`](crate::Selection::permute).
     pub fn permute(&self, axes: &[usize]) -> Result<Self> {
-        self.step(|plan| plan.permute(axes))
+        self.step(axes.last().is_some_and(|&axis| self.is_last(axis)), |plan| plan.permute(axes))
     }
 
     /// As [`Selection::gather_rows`](crate::Selection::gather_rows).
     pub fn gather_rows<I: Copy + TryInto<u64> + fmt::Debug>(&self, indices: &[I]) -> Result<Self> {
-        self.step(|plan| plan.gather_rows(indices))
+        self.step(!self.is_last(0), |plan| plan.gather_rows(indices))
     }
 
     /// As [`Selection::cast`](crate::Selection::cast).
     pub fn cast(&self, dtype: DType) -> Result<Self> {
-        self.step(|plan| plan.cast(dtype))
+        match dtype == self.dtype {
+            true => Ok(self.clone()),
+            false => self.step(false, |plan| plan.cast(dtype)),
+        }
     }
 
     /// As [`Selection::concat`](crate::Selection::concat), under a new name. The parts may be of
@@ -147,7 +202,30 @@ impl Entry {
             parts.iter().map(|part| part.selected()).map(|it| (it.plan, it.sources)).unzip();
         let plan =
             Plan::concat(axis, plans).map_err(|it| it.context(format_args!("tensor {name:?}")))?;
-        Ok(Self { name, ..parts[0].with(Selected { plan, sources: sources.concat() }) })
+        let encoding =
+            parts[0].encoding.filter(|&it| parts.iter().all(|part| part.encoding == Some(it)));
+        let whole = parts[0].with(Selected { plan, sources: sources.concat() });
+        Ok(Self { name, ..whole }.encoded_as(encoding))
+    }
+
+    /// The elements that lie `strides` apart in its content, from its first on.
+    #[cfg(feature = "pytorch")]
+    pub(super) fn strided(self, strides: &[i64]) -> Self {
+        let plan = tensorferry_core::__private::strided_plan(self.dtype, &self.shape, strides);
+        match plan.as_range() {
+            Some(_) => self,
+            None => {
+                self.with(Selected { plan, sources: vec![(self.content.clone(), self.offset)] })
+            }
+        }
+    }
+
+    fn is_last(&self, axis: usize) -> bool {
+        Some(axis) == self.shape.rank().checked_sub(1)
+    }
+
+    fn encoded_as(self, encoding: Option<&'static Encoding>) -> Self {
+        Self { encoding: encoding.filter(|it| it.decoded(&self.shape).is_some()), ..self }
     }
 
     pub(super) fn decoded_by(&self, decoder: &Arc<ForkSafeMutex<Decoder>>) -> Self {
@@ -161,9 +239,10 @@ impl Entry {
         })
     }
 
-    fn step(&self, step: impl FnOnce(Plan) -> Result<Plan>) -> Result<Self> {
+    fn step(&self, keeps_blocks: bool, step: impl FnOnce(Plan) -> Result<Plan>) -> Result<Self> {
         let Selected { plan, sources } = self.selected();
-        Ok(self.with(Selected { plan: step(plan).map_err(|error| self.blame(error))?, sources }))
+        let plan = step(plan).map_err(|error| self.blame(error))?;
+        Ok(self.with(Selected { plan, sources }).encoded_as(self.encoding.filter(|_| keeps_blocks)))
     }
 
     fn with(&self, selected: Selected) -> Self {

@@ -4,7 +4,7 @@
 
 use std::fs::{File, Metadata};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use tensorferry_core::__private::read_exact_at;
@@ -17,7 +17,9 @@ use crate::{ReadAt, Result};
 const CLOCK_TICK: Duration = Duration::from_millis(20);
 
 pub(super) struct StableFile {
-    file: File,
+    /// Without one, each read opens the path again.
+    file: Option<File>,
+    path: PathBuf,
     opened: Metadata,
     #[cfg(unix)]
     status: status::Watch,
@@ -35,19 +37,44 @@ impl StableFile {
         }
         Ok(Self {
             #[cfg(unix)]
-            status: status::Watch::new(path, &opened)?,
-            file,
+            status: status::Watch::new(&opened),
+            file: Some(file),
+            path: std::path::absolute(path)?,
             opened,
         })
     }
 
-    fn has_changed(&self) -> io::Result<bool> {
-        let now = self.file.metadata()?;
+    pub fn closed_if_scarce(mut self) -> Self {
+        self.file.take_if(|file| are_descriptors_scarce(file));
+        self
+    }
+
+    /// Whether its path still leads to it.
+    pub fn is_in_place(&self) -> bool {
+        self.path.metadata().is_ok_and(|now| self.is_same(&now))
+    }
+
+    fn is_same(&self, now: &Metadata) -> bool {
         #[cfg(unix)]
-        if self.status.shows_write(&self.file, &now)? {
+        if status::identity(now) != status::identity(&self.opened) {
+            return false;
+        }
+        now.len() == self.opened.len() && now.modified().ok() == self.opened.modified().ok()
+    }
+
+    fn has_changed(&self, file: &File) -> io::Result<bool> {
+        let now = file.metadata()?;
+        #[cfg(unix)]
+        if self.status.shows_write(file, &self.path, &now)? {
             return Ok(true);
         }
-        Ok(now.len() != self.opened.len() || now.modified().ok() != self.opened.modified().ok())
+        Ok(!self.is_same(&now))
+    }
+
+    fn read(&self, file: &File, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        let read = read_exact_at(file, offset, buffer);
+        // A write changes the times before the bytes, so checking afterwards misses none.
+        if self.has_changed(file)? { Err(changed()) } else { read }
     }
 
     pub fn len(&self) -> u64 {
@@ -57,14 +84,31 @@ impl StableFile {
 
 impl ReadAt for StableFile {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        let read = read_exact_at(&self.file, offset, buffer);
-        // A write changes the times before the bytes, so checking afterwards misses none.
-        let outcome = match self.has_changed() {
-            Ok(true) => Err(io::Error::other("the file changed after it was opened")),
-            checked => checked.and(read),
+        let read = match &self.file {
+            Some(file) => self.read(file, offset, buffer),
+            None if !self.is_in_place() => Err(changed()),
+            None => File::open(&self.path).and_then(|file| self.read(&file, offset, buffer)),
         };
-        outcome.map_err(io_failed)
+        read.map_err(io_failed)
     }
+}
+
+fn changed() -> io::Error {
+    io::Error::other("the file changed after it was opened")
+}
+
+/// Whether the process had used half of its descriptors when it got this one, the lowest free one.
+#[cfg(unix)]
+pub(super) fn are_descriptors_scarce(newest: &File) -> bool {
+    use std::os::fd::AsRawFd;
+
+    use rustix::process::{Resource, getrlimit};
+    getrlimit(Resource::Nofile).current.is_some_and(|limit| newest.as_raw_fd() as u64 >= limit / 2)
+}
+
+#[cfg(not(unix))]
+pub(super) fn are_descriptors_scarce(_newest: &File) -> bool {
+    false
 }
 
 pub(super) fn check_is_file(metadata: &Metadata) -> io::Result<()> {
@@ -82,7 +126,7 @@ mod status {
     use std::fs::{File, Metadata};
     use std::io;
     use std::os::unix::fs::MetadataExt;
-    use std::path::{Path, PathBuf};
+    use std::path::Path;
 
     use tensorferry_core::__private::ForkSafeMutex;
 
@@ -91,7 +135,6 @@ mod status {
     type Status = (bool, u64, u32, u32, u32);
 
     pub struct Watch {
-        path: PathBuf,
         opened: (Time, Status),
         changes: ForkSafeMutex<Changes>,
     }
@@ -103,6 +146,10 @@ mod status {
         is_written: bool,
     }
 
+    pub fn identity(file: &Metadata) -> u64 {
+        file.ino()
+    }
+
     fn time(file: &Metadata) -> Time {
         (file.ctime(), file.ctime_nsec())
     }
@@ -112,19 +159,19 @@ mod status {
     }
 
     impl Watch {
-        pub fn new(path: &Path, opened: &Metadata) -> io::Result<Self> {
-            let opened = (time(opened), status(opened, true));
-            Ok(Self { path: std::path::absolute(path)?, opened, changes: Default::default() })
+        pub fn new(opened: &Metadata) -> Self {
+            Self { opened: (time(opened), status(opened, true)), changes: Default::default() }
         }
 
         /// Whether the status time has moved with nothing else to explain it.
-        pub fn shows_write(&self, file: &File, now: &Metadata) -> io::Result<bool> {
+        pub fn shows_write(&self, file: &File, path: &Path, now: &Metadata) -> io::Result<bool> {
             let mut changes = self.changes.lock();
             let (then, old) = changes.latest.unwrap_or(self.opened);
             if !changes.is_written && then != time(now) {
                 // Another thread may have accepted a later status than `now`.
                 let now = file.metadata()?;
-                let is_named = self.path.metadata().is_ok_and(|named| named.ino() == now.ino());
+                let is_named =
+                    path.metadata().is_ok_and(|named| identity(&named) == identity(&now));
                 let new = status(&now, is_named);
                 changes.is_written = time(&now) != then && new == old;
                 changes.latest = Some((time(&now), new));

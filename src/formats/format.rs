@@ -16,18 +16,23 @@ pub enum Format {
     Npz,
     /// `.pb`: one TensorFlow `TensorProto`, without a name.
     TensorProto,
+    /// `.gguf`: llama.cpp's named tensors, some of them quantised, and metadata. It is only read.
+    Gguf,
+    /// `.pt`, `.pth`, `.bin` or `.ckpt`: what `torch.save` writes. It is only read.
+    PyTorch,
 }
 
 impl Format {
-    const ALL: [Self; 4] = [Self::Safetensors, Self::Npy, Self::Npz, Self::TensorProto];
+    const WRITABLE: [Self; 4] = [Self::Safetensors, Self::Npy, Self::Npz, Self::TensorProto];
 
-    /// The format that the extension of `path` stands for, in upper or lower case.
+    /// The format to write that the extension of `path` stands for, in upper or lower case.
     pub fn from_extension(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let extension = path.extension().unwrap_or_default();
-        let found = Self::ALL.into_iter().find(|it| extension.eq_ignore_ascii_case(it.extension()));
+        let found =
+            Self::WRITABLE.into_iter().find(|it| extension.eq_ignore_ascii_case(it.extension()));
         found.ok_or_else(|| {
-            let known = Self::ALL.map(|format| format!(".{}", format.extension())).join(", ");
+            let known = Self::WRITABLE.map(|format| format!(".{}", format.extension())).join(", ");
             invalid(format_args!("{}: the extension must be one of {known}", path.display()))
         })
     }
@@ -39,12 +44,14 @@ impl Format {
             Self::Npy => "npy",
             Self::Npz => "npz",
             Self::TensorProto => "pb",
+            Self::Gguf => "gguf",
+            Self::PyTorch => "pt",
         }
     }
 
     /// Whether a file has room for [metadata](crate::Checkpoint::metadata).
     pub fn holds_metadata(self) -> bool {
-        self == Self::Safetensors
+        matches!(self, Self::Safetensors | Self::Gguf | Self::PyTorch)
     }
 
     pub(super) fn not_enabled(self) -> Error {
@@ -55,6 +62,11 @@ impl Format {
 
 impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if *self == Self::TensorProto { "TensorProto" } else { self.extension() })
+        f.pad(match self {
+            Self::TensorProto => "TensorProto",
+            Self::Gguf => "GGUF",
+            Self::PyTorch => "PyTorch",
+            _ => self.extension(),
+        })
     }
 }

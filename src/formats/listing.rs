@@ -3,18 +3,28 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::{Entry, Format};
+use super::{Entry, Format, MetadataValue};
 
 pub(super) struct Listing {
     pub format: Format,
     pub entries: Vec<Entry>,
     pub skipped: Vec<Skipped>,
-    pub metadata: BTreeMap<String, String>,
+    /// What an index lists and its shards lack.
+    pub missing: Vec<Skipped>,
+    pub metadata: BTreeMap<String, MetadataValue>,
+    pub warnings: Vec<String>,
 }
 
 impl Listing {
     pub fn new(format: Format) -> Self {
-        Self { format, entries: Vec::new(), skipped: Vec::new(), metadata: BTreeMap::new() }
+        Self {
+            format,
+            entries: Vec::new(),
+            skipped: Vec::new(),
+            missing: Vec::new(),
+            metadata: BTreeMap::new(),
+            warnings: Vec::new(),
+        }
     }
 
     pub fn skip(&mut self, name: impl Into<String>, reason: impl Into<String>) {
@@ -25,8 +35,8 @@ impl Listing {
 /// A part of a file that is not loaded, such as an array of strings.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Skipped {
-    name: String,
-    reason: String,
+    pub(super) name: String,
+    pub(super) reason: String,
 }
 
 impl Skipped {

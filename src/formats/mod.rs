@@ -4,34 +4,47 @@
 //! saving see only that content, so they are written once for all formats.
 
 #![cfg_attr(
-    not(any(feature = "safetensors", feature = "npy")),
-    allow(dead_code, reason = "a TensorProto uses only a part of what the formats share")
+    not(all(feature = "safetensors", feature = "gguf", feature = "pytorch", feature = "npz")),
+    allow(dead_code, unused_imports, reason = "each format uses only a part of what they share")
 )]
 
 #[cfg(not(target_family = "wasm"))]
 mod atomic;
+mod big_endian;
 mod blob;
 mod checkpoint;
 mod content;
 mod decoder;
+mod encoding;
 mod entry;
 mod file;
 mod format;
+#[cfg(feature = "gguf")]
+mod gguf;
 mod listing;
 mod loading;
+mod metadata;
 #[cfg(feature = "npy")]
 mod numpy;
 mod opening;
 mod outgoing;
 mod progress;
+#[cfg(feature = "pytorch")]
+mod pytorch;
 mod remote;
 #[cfg(feature = "safetensors")]
 mod safetensors;
+mod saving;
+mod scanner;
 mod selected;
+#[cfg(feature = "_sets")]
+mod sets;
 mod sniff;
 #[cfg(feature = "tensorproto")]
 pub mod tensor_proto;
 mod writer;
+#[cfg(feature = "_zip")]
+mod zip;
 
 use std::fmt::Display;
 use std::io;
@@ -41,9 +54,10 @@ pub use entry::Entry;
 pub use format::Format;
 use listing::Listing;
 pub use listing::Skipped;
+pub use metadata::MetadataValue;
 pub use progress::Progress;
 pub use remote::RangeReader;
-pub use writer::CheckpointWriter;
+pub use writer::{BorrowingWriter, CheckpointWriter};
 
 use crate::{ByteSize, Error, ErrorKind, Result};
 

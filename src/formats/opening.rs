@@ -1,59 +1,78 @@
 //! Hands a file to the reader of its format.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use super::blob::Blob;
-use super::remote::Remote;
-#[cfg(feature = "safetensors")]
-use super::safetensors;
+#[cfg(feature = "_sets")]
+use super::sets;
 use super::sniff::{self, Kind};
-use super::{Format, Listing, RangeReader};
+use super::{Format, Listing};
 use crate::{ErrorKind, GIB, Result};
 
 pub(super) fn list_path(path: &Path) -> Result<Listing> {
-    #[cfg(feature = "safetensors")]
+    #[cfg(feature = "_sets")]
     if path.is_dir() {
-        let name = safetensors::model_in(path)?;
-        let listing = Blob::open(&path.join(&name)).and_then(|blob| list(&blob, Some(path)));
-        return listing.map_err(|error| error.context(name.display()));
+        return sets::list_folder(path, list_file);
+    } else if let Some(index) = sets::index_in_place_of(path) {
+        return list_file(&index);
     }
-    list(&Blob::open(path)?, path.parent())
+    list_file(path)
 }
 
-/// `folder` is where the shards are, if this is an index.
-pub(super) fn list(blob: &Blob, folder: Option<&Path>) -> Result<Listing> {
+fn list_file(path: &Path) -> Result<Listing> {
+    list(&Blob::open(path)?, Some(path))
+}
+
+/// With its `path`, the file may lead to the others of a set.
+#[cfg_attr(not(feature = "_sets"), allow(unused_variables))]
+pub(super) fn list(blob: &Blob, path: Option<&Path>) -> Result<Listing> {
     let head = blob.read(0..sniff::HEAD)?;
-    match (sniff::identify(&head)?, folder) {
+    match sniff::identify(&head)? {
         #[cfg(feature = "safetensors")]
-        (Kind::Safetensors, _) => safetensors::list(blob, &head),
-        #[cfg(feature = "safetensors")]
-        (Kind::Json, folder) => safetensors::Index::read(blob)?.list_files(folder),
+        Kind::Safetensors => super::safetensors::list(blob, &head),
+        #[cfg(feature = "_sets")]
+        Kind::Json => sets::list_index(blob, path, list_shard),
+        #[cfg(feature = "gguf")]
+        Kind::Gguf => super::gguf::list(blob, path),
+        #[cfg(feature = "pytorch")]
+        Kind::Pickle => super::pytorch::list_legacy(blob),
         #[cfg(feature = "npy")]
-        (Kind::Npy, _) => super::numpy::list(blob),
-        #[cfg(feature = "npz")]
-        (Kind::Zip, _) => super::numpy::list_archive(blob),
-        (Kind::Unmarked, _) => list_unmarked(blob, &head),
+        Kind::Npy => super::numpy::list(&blob.whole()?),
+        #[cfg(feature = "_zip")]
+        Kind::Zip => list_archive(blob),
+        Kind::Unmarked => list_unmarked(blob, &head),
         #[allow(unreachable_patterns, reason = "with every feature, nothing is left")]
-        (kind, _) => Err(match kind {
+        kind => Err(match kind {
+            Kind::Gguf => Format::Gguf.not_enabled(),
+            Kind::Pickle => Format::PyTorch.not_enabled(),
             Kind::Npy => Format::Npy.not_enabled(),
-            Kind::Zip => Format::Npz.not_enabled(),
+            Kind::Zip => Format::Npz.not_enabled().context("it is an npz file or PyTorch's"),
             _ => Format::Safetensors.not_enabled(),
         }),
     }
 }
 
-pub(super) async fn list_remote(remote: Arc<Remote<impl RangeReader>>) -> Result<Listing> {
-    match sniff::identify(&remote.head)? {
-        #[cfg(feature = "safetensors")]
-        Kind::Safetensors => safetensors::list_remote(remote).await,
-        #[cfg(feature = "safetensors")]
-        Kind::Json if let Err(too_large) = safetensors::check_index_size(remote.len) => {
-            Err(too_large)
-        }
-        // It is too large for a TensorProto, so there is no point in fetching it.
-        Kind::Unmarked if remote.len >= 2 * GIB => Err(sniff::explain_unmarked(&remote.head)),
-        _ => list(&remote.fetch_whole().await?, None),
+/// A file that an index names.
+#[cfg(feature = "_sets")]
+pub(super) fn list_shard(blob: &Blob) -> Result<Listing> {
+    let head = blob.read(0..sniff::HEAD)?;
+    match sniff::identify(&head)? {
+        Kind::Safetensors | Kind::Zip | Kind::Pickle => list(blob, None),
+        Kind::Unmarked => Err(sniff::explain_unmarked(&head)),
+        _ => Err(super::malformed("not a safetensors file, nor one of PyTorch's")),
+    }
+}
+
+#[cfg(feature = "_zip")]
+fn list_archive(blob: &Blob) -> Result<Listing> {
+    let directory = super::zip::Directory::read(blob)?;
+    match directory.pytorch_folder() {
+        #[cfg(feature = "pytorch")]
+        Some(folder) => super::pytorch::list_archive(&directory, folder),
+        #[cfg(feature = "npz")]
+        None => super::numpy::list_archive(&directory),
+        #[allow(unreachable_patterns, reason = "with both features, nothing is left")]
+        folder => Err(if folder.is_some() { Format::PyTorch } else { Format::Npz }.not_enabled()),
     }
 }
 
@@ -61,18 +80,21 @@ pub(super) async fn list_remote(remote: Arc<Remote<impl RangeReader>>) -> Result
 fn list_unmarked(blob: &Blob, head: &[u8]) -> Result<Listing> {
     let is_named_so = Format::from_extension(&*blob.name).is_ok_and(|it| it == Format::TensorProto);
     // Two bytes are a message, a dtype alone, but more likely what is left of another file.
-    if !is_named_so && head.len() <= 2 {
+    let is_too_short = !is_named_so && head.len() <= 2;
+    let is_too_large_to_fetch = blob.remote.is_some() && blob.len >= 2 * GIB;
+    if is_too_short || is_too_large_to_fetch {
         return Err(sniff::explain_unmarked(head));
     }
     #[cfg(feature = "tensorproto")]
-    let listing = super::tensor_proto::list(blob);
+    let listing = super::tensor_proto::list(&blob.whole()?);
     #[cfg(not(feature = "tensorproto"))]
     let listing = Err(Format::TensorProto.not_enabled());
-    let starts_with_dtype_and_shape = matches!(head, [0x08, _, 0x12, ..]);
+    // A dtype and a shape, or ONNX's version and one of the fields up to its graph.
+    let starts_as_one = matches!(head, [0x08, _, 0x12 | 0x1a | 0x22 | 0x28 | 0x32 | 0x3a, ..]);
     let could_be_one = !sniff::is_text(head) && !head.starts_with(&[0]);
     listing.map_err(|error| match error.kind() {
         ErrorKind::Io => error,
-        _ if starts_with_dtype_and_shape || (is_named_so && could_be_one) => error,
+        _ if starts_as_one || (is_named_so && could_be_one) => error,
         _ => sniff::explain_unmarked(head),
     })
 }

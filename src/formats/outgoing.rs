@@ -7,23 +7,27 @@ use futures_lite::future::yield_now;
 use super::content::PIECE;
 use super::progress::Meter;
 use super::{Entry, io_failed, room, unsupported};
-use crate::{DType, Error, MIB, MaybeSend, Result, Shape, Tensor};
+use crate::{Completion, DType, Error, MIB, MaybeSend, Result, Shape, Tensor, TensorMut};
 
 /// What is written in one poll. Deflating it takes tens of milliseconds.
 const STEP: usize = MIB as usize;
 
+/// Gathers the writes of headers and small tensors.
+pub(super) const SINK_BUFFER: usize = 1 << 16;
+
 pub(super) trait Sink: Write + MaybeSend {}
 impl<W: Write + MaybeSend> Sink for W {}
 
-pub(super) enum Outgoing {
+pub(super) enum Outgoing<'a> {
     Tensor(String, Tensor),
+    Borrowed(String, &'a TensorMut),
     Entry(Entry),
 }
 
-impl Outgoing {
+impl Outgoing<'_> {
     pub fn name(&self) -> &str {
         match self {
-            Self::Tensor(name, _) => name,
+            Self::Tensor(name, _) | Self::Borrowed(name, _) => name,
             Self::Entry(entry) => entry.name(),
         }
     }
@@ -31,6 +35,7 @@ impl Outgoing {
     pub fn dtype(&self) -> DType {
         match self {
             Self::Tensor(_, tensor) => tensor.dtype(),
+            Self::Borrowed(_, tensor) => tensor.dtype(),
             Self::Entry(entry) => entry.dtype(),
         }
     }
@@ -38,12 +43,21 @@ impl Outgoing {
     pub fn shape(&self) -> &Shape {
         match self {
             Self::Tensor(_, tensor) => tensor.shape(),
+            Self::Borrowed(_, tensor) => tensor.shape(),
             Self::Entry(entry) => entry.shape(),
         }
     }
 
     pub fn size(&self) -> u64 {
         self.shape().byte_len_as(self.dtype())
+    }
+
+    fn read_bytes<'a>(&'a self, offset: u64, target: &'a mut [u8]) -> Completion<'a, ()> {
+        match self {
+            Self::Tensor(_, tensor) => tensor.read_bytes(offset, target),
+            Self::Borrowed(_, tensor) => tensor.read_bytes(offset, target),
+            Self::Entry(entry) => entry.read_bytes(offset, target),
+        }
     }
 
     /// Says why the format cannot hold it.
@@ -68,22 +82,20 @@ impl<'a> Pump<'a> {
     }
 
     /// It takes the tensor, so that a long save holds no old value that it has written.
-    pub async fn copy(&mut self, from: Outgoing, to: &mut dyn Sink) -> Result<()> {
+    pub async fn copy(&mut self, from: Outgoing<'_>, to: &mut dyn Sink) -> Result<()> {
         let Self { buffer, meter } = self;
-        match &from {
-            Outgoing::Tensor(_, tensor) => {
-                for offset in (0..tensor.byte_len()).step_by(PIECE as usize) {
-                    let piece = room(buffer, (tensor.byte_len() - offset).min(PIECE))?;
-                    tensor.read_bytes(offset, piece).await.map_err(|error| from.blame(error))?;
-                    write(piece, to, meter).await?;
-                }
+        if let Outgoing::Entry(entry) = &from {
+            // One cursor goes through all of it, where `read_bytes` would start anew for each piece.
+            let mut pieces = entry.content.pieces(entry.range());
+            while let Some(piece) = pieces.next(buffer).await.map_err(|e| entry.blame(e))? {
+                write(piece, to, meter).await?;
             }
-            Outgoing::Entry(entry) => {
-                let mut pieces = entry.content.pieces(entry.range());
-                while let Some(piece) = pieces.next(buffer).await.map_err(|e| entry.blame(e))? {
-                    write(piece, to, meter).await?;
-                }
-            }
+            return Ok(());
+        }
+        for offset in (0..from.size()).step_by(PIECE as usize) {
+            let piece = room(buffer, (from.size() - offset).min(PIECE))?;
+            from.read_bytes(offset, piece).await.map_err(|error| from.blame(error))?;
+            write(piece, to, meter).await?;
         }
         Ok(())
     }

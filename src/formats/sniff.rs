@@ -12,6 +12,8 @@ pub(super) const MAX_SAFETENSORS_HEADER: u64 = 100_000_000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Safetensors,
+    Gguf,
+    Pickle,
     Npy,
     Zip,
     Json,
@@ -19,15 +21,13 @@ pub(super) enum Kind {
     Unmarked,
 }
 
-const PICKLE: &str = "a Python pickle, such as an old PyTorch checkpoint";
+/// How PyTorch's legacy form starts under protocol 1, which has no mark of its own.
+const OLDEST_PICKLE: &[u8] = b"L119547037146038801333356L";
 
 const OTHER_FORMATS: &[(&[u8], &str)] = &[
-    (b"GGUF", "a GGUF file"),
     (b"\x89HDF", "an HDF5 file"),
-    (b"\x80\x02", PICKLE),
-    (b"\x80\x03", PICKLE),
-    (b"\x80\x04", PICKLE),
-    (b"\x80\x05", PICKLE),
+    (b"././@PaxHeader", "a tar archive, such as the first versions of PyTorch wrote"),
+    (b"tjgg", "a GGML file, of the time before GGUF"),
     (b"\x1f\x8b", "a gzip archive"),
     (b"\x28\xb5\x2f\xfd", "a Zstandard archive"),
 ];
@@ -57,6 +57,10 @@ pub(super) fn identify(head: &[u8]) -> Result<Kind> {
         Ok(Kind::Zip)
     } else if is_too_short(head) {
         Ok(Kind::Unmarked)
+    } else if head.starts_with(b"GGUF") {
+        Ok(Kind::Gguf)
+    } else if matches!(head, [0x80, 2..=5, ..]) || head.starts_with(OLDEST_PICKLE) {
+        Ok(Kind::Pickle)
     } else if let Some((_, what)) = OTHER_FORMATS.iter().find(|(magic, _)| head.starts_with(magic))
     {
         Err(unsupported(format_args!("it is {what}, which is not supported")))
@@ -85,7 +89,10 @@ pub(super) fn explain_unmarked(head: &[u8]) -> Error {
         None if head.iter().all(|&byte| byte == 0) => {
             "it begins with zeros, likely the space set aside for an unfinished download".into()
         }
-        None => "not a tensor file: it is not safetensors, npy, npz or a TensorProto".into(),
+        None => {
+            "not a tensor file: it is not safetensors, GGUF, PyTorch, npy, npz or a TensorProto"
+                .into()
+        }
     })
 }
 

@@ -1,15 +1,15 @@
-use std::collections::{BTreeMap, HashSet};
 use std::fmt;
-use std::io::{BufWriter, Write};
+use std::io::Write;
+#[cfg(not(target_family = "wasm"))]
+use std::path::Path;
 
-use tensorferry_core::__private::releasing;
+use super::outgoing::Outgoing;
+use super::saving::Save;
+use super::{Entry, Format, Progress};
+use crate::{Completion, MaybeSend, Tensor, TensorMut};
 
-use super::outgoing::{Outgoing, Pump, Sink};
-use super::progress::{Callback, Meter};
-use super::{Entry, Format, Progress, invalid, io_failed, unsupported};
-use crate::{Completion, Device, MaybeSend, Result, Tensor};
-
-/// Writes tensors of any device, and entries of other files, in any [`Format`].
+/// Writes tensors of any device, and entries of other files, as safetensors, npy, npz or a
+/// TensorProto.
 ///
 /// They pass through one buffer of 16 MiB. What the format cannot hold is refused before the first
 /// byte is written.
@@ -31,12 +31,7 @@ use crate::{Completion, Device, MaybeSend, Result, Tensor};
 /// ```
 #[derive(Default)]
 #[must_use = "call `save` or `write_to`"]
-pub struct CheckpointWriter {
-    tensors: Vec<Outgoing>,
-    metadata: BTreeMap<String, String>,
-    compress: bool,
-    callback: Option<Box<dyn Callback>>,
-}
+pub struct CheckpointWriter(Save<'static>);
 
 impl CheckpointWriter {
     /// A writer with no tensors.
@@ -53,13 +48,13 @@ impl CheckpointWriter {
     ) -> Self {
         let outgoing =
             tensors.into_iter().map(|(name, it)| Outgoing::Tensor(name.into(), it.clone()));
-        self.tensors.extend(outgoing);
+        self.0.tensors.extend(outgoing);
         self
     }
 
     /// Adds tensors that go from their file to the new one, with no device.
     pub fn entries<'a>(mut self, entries: impl IntoIterator<Item = &'a Entry>) -> Self {
-        self.tensors.extend(entries.into_iter().cloned().map(Outgoing::Entry));
+        self.0.tensors.extend(entries.into_iter().cloned().map(Outgoing::Entry));
         self
     }
 
@@ -68,20 +63,44 @@ impl CheckpointWriter {
         mut self,
         metadata: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
     ) -> Self {
-        self.metadata.extend(metadata.into_iter().map(|(key, value)| (key.into(), value.into())));
+        self.0.metadata.extend(metadata.into_iter().map(|(key, value)| (key.into(), value.into())));
         self
     }
 
     /// Deflates the members of an `.npz` file, as `numpy.savez_compressed` does. Other formats fail.
     pub fn compress(mut self, compress: bool) -> Self {
-        self.compress = compress;
+        self.0.compress = compress;
+        self
+    }
+
+    /// Has [`save`](Self::save) write safetensors in shards of at most so many bytes of tensors, with
+    /// an index, under the names that transformers gives them. A larger tensor is a shard by itself,
+    /// and tensors that all fit into one are a plain file. It makes the folder if need be.
+    ///
+    /// This replaces the set or the file that was saved under the same path, and removes the shards
+    /// that only the old index lists. After an error or a kill, the index leads to the old set or to
+    /// the new one, or is refused.
+    pub fn max_shard_size(mut self, bytes: u64) -> Self {
+        self.0.max_shard_size = Some(bytes);
         self
     }
 
     /// Calls `callback` at the start and after each step, on the thread that polls.
     pub fn on_progress(mut self, callback: impl FnMut(Progress) + MaybeSend + 'static) -> Self {
-        self.callback = Some(Box::new(callback));
+        self.0.callback = Some(Box::new(callback));
         self
+    }
+
+    /// Adds tensors that stay yours to write afterwards. It comes after the other settings, and the
+    /// save borrows them until it ends.
+    pub fn tensors_mut<'a>(
+        self,
+        tensors: impl IntoIterator<Item = (impl Into<String>, &'a TensorMut)>,
+    ) -> BorrowingWriter<'a> {
+        let mut save: Save<'a> = self.0;
+        save.tensors
+            .extend(tensors.into_iter().map(|(name, it)| Outgoing::Borrowed(name.into(), it)));
+        BorrowingWriter(save)
     }
 
     /// Writes a file in the format that its [extension](Format::from_extension) names.
@@ -89,32 +108,14 @@ impl CheckpointWriter {
     /// The file takes its name only when it is whole and on the disk. After an error, a kill or a
     /// drop of the completion, the old file is as it was. A symbolic link is replaced, not followed.
     #[cfg(not(target_family = "wasm"))]
-    pub fn save(self, path: impl AsRef<std::path::Path>) -> Completion<'static, ()> {
-        match Format::from_extension(&path) {
-            Ok(format) => self.save_as(path, format),
-            Err(error) => Completion::new(async { Err(error) }),
-        }
+    pub fn save(self, path: impl AsRef<Path>) -> Completion<'static, ()> {
+        BorrowingWriter(self.0).save(path)
     }
 
     /// As [`save`](Self::save), whatever the extension.
     #[cfg(not(target_family = "wasm"))]
-    pub fn save_as(
-        self,
-        path: impl AsRef<std::path::Path>,
-        format: Format,
-    ) -> Completion<'static, ()> {
-        let path = path.as_ref().to_owned();
-        let devices = self.devices();
-        let saving = Completion::new(async move {
-            let saving = async {
-                let mut atomic = super::atomic::AtomicFile::create(&path).map_err(io_failed)?;
-                self.write_checked(&mut atomic.file, format).await?;
-                atomic.commit().map_err(io_failed)
-            };
-            let saved = saving.await;
-            saved.map_err(|error| error.context(format_args!("could not write {}", path.display())))
-        });
-        releasing(&devices, saving)
+    pub fn save_as(self, path: impl AsRef<Path>, format: Format) -> Completion<'static, ()> {
+        BorrowingWriter(self.0).save_as(path, format)
     }
 
     /// Writes the bytes of a file to `sink`, such as a `&mut Vec<u8>`. After an error, discard them.
@@ -123,72 +124,41 @@ impl CheckpointWriter {
         sink: impl Write + MaybeSend + 'a,
         format: Format,
     ) -> Completion<'a, ()> {
-        releasing(&self.devices(), Completion::new(self.write_checked(sink, format)))
+        BorrowingWriter(self.0).write_to(sink, format)
+    }
+}
+
+/// A [`CheckpointWriter`] that has borrowed [mutable tensors](CheckpointWriter::tensors_mut).
+#[must_use = "call `save` or `write_to`"]
+pub struct BorrowingWriter<'a>(Save<'a>);
+
+impl<'a> BorrowingWriter<'a> {
+    /// As [`CheckpointWriter::save`].
+    #[cfg(not(target_family = "wasm"))]
+    pub fn save(self, path: impl AsRef<Path>) -> Completion<'a, ()> {
+        self.0.into_path(path.as_ref(), Format::from_extension(&path))
     }
 
-    fn devices(&self) -> Vec<Device> {
-        let mut devices = Vec::new();
-        for outgoing in &self.tensors {
-            match outgoing {
-                Outgoing::Tensor(_, tensor) if !devices.contains(tensor.device()) => {
-                    devices.push(tensor.device().clone());
-                }
-                _ => {}
-            }
-        }
-        devices
+    /// As [`CheckpointWriter::save_as`].
+    #[cfg(not(target_family = "wasm"))]
+    pub fn save_as(self, path: impl AsRef<Path>, format: Format) -> Completion<'a, ()> {
+        self.0.into_path(path.as_ref(), Ok(format))
     }
 
-    async fn write_checked(self, sink: impl Write + MaybeSend, format: Format) -> Result<()> {
-        self.check(format)?;
-        let mut sink = BufWriter::with_capacity(1 << 16, sink);
-        self.write(&mut sink, format).await?;
-        sink.flush().map_err(io_failed)
-    }
-
-    fn check(&self, format: Format) -> Result<()> {
-        let mut names = HashSet::with_capacity(self.tensors.len());
-        let count = self.tensors.len();
-        Err(if let Some(twice) = self.tensors.iter().find(|it| !names.insert(it.name())) {
-            invalid(format_args!("two tensors have the name {:?}", twice.name()))
-        } else if count != 1 && matches!(format, Format::Npy | Format::TensorProto) {
-            unsupported(format_args!(
-                "the {format} format holds exactly one tensor, and there are {count}: choose one, or write .npz or .safetensors"
-            ))
-        } else if !self.metadata.is_empty() && !format.holds_metadata() {
-            unsupported(format_args!("the {format} format holds no metadata"))
-        } else if self.compress && format != Format::Npz {
-            unsupported(format_args!("the {format} format cannot be compressed; only npz can"))
-        } else {
-            return Ok(());
-        })
-    }
-
-    async fn write(self, sink: &mut dyn Sink, format: Format) -> Result<()> {
-        let total = self.tensors.iter().map(Outgoing::size).sum();
-        #[allow(unused_mut, reason = "only the formats with one tensor take it out")]
-        let mut tensors = self.tensors;
-        let callback = self.callback.unwrap_or_else(|| Box::new(|_| {}));
-        let pump = &mut Pump::new(Meter::new(total, callback));
-        match format {
-            #[cfg(feature = "safetensors")]
-            Format::Safetensors => {
-                super::safetensors::write(tensors, &self.metadata, pump, sink).await
-            }
-            #[cfg(feature = "npy")]
-            Format::Npy => super::numpy::write(tensors.remove(0), pump, sink).await,
-            #[cfg(feature = "npz")]
-            Format::Npz => super::numpy::write_archive(tensors, self.compress, pump, sink).await,
-            #[cfg(feature = "tensorproto")]
-            Format::TensorProto => super::tensor_proto::write(tensors.remove(0), pump, sink).await,
-            #[allow(unreachable_patterns, reason = "with every feature, nothing is left")]
-            _ => Err(format.not_enabled()),
-        }
+    /// As [`CheckpointWriter::write_to`].
+    pub fn write_to(self, sink: impl Write + MaybeSend + 'a, format: Format) -> Completion<'a, ()> {
+        self.0.into_sink(sink, format)
     }
 }
 
 impl fmt::Debug for CheckpointWriter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "CheckpointWriter({} tensors)", self.tensors.len())
+        write!(f, "CheckpointWriter({} tensors)", self.0.tensors.len())
+    }
+}
+
+impl fmt::Debug for BorrowingWriter<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "BorrowingWriter({} tensors)", self.0.tensors.len())
     }
 }

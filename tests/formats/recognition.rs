@@ -2,11 +2,13 @@
 
 use tensorferry::{Checkpoint, DType, ErrorKind, Format};
 
+use crate::gguf::Gguf;
+use crate::pickles::state_dict;
 use crate::samples::*;
 use crate::support::{assert_fails, noise};
 
 /// The same tensor in each format.
-pub fn in_every_format() -> (Member, [(Format, Vec<u8>); 5]) {
+pub fn in_every_format() -> (Member, [(Format, Vec<u8>); 8]) {
     let tensor = member("a", DType::F32, &[2, 3]);
     let array = npy("<f4", false, &[2, 3], &tensor.bytes);
     let preamble = [0x08, 1, 0x12, 8, 0x12, 2, 0x08, 2, 0x12, 2, 0x08, 3, 0x22, 24];
@@ -15,6 +17,9 @@ pub fn in_every_format() -> (Member, [(Format, Vec<u8>); 5]) {
         (Format::Npz, zip(&[("a.npy", &array)], false)),
         (Format::Npz, zip(&[("a.npy", &array)], true)),
         (Format::Npy, array),
+        (Format::Gguf, Gguf::default().plain(&tensor).bytes()),
+        (Format::PyTorch, state_dict(std::slice::from_ref(&tensor)).zip(false)),
+        (Format::PyTorch, state_dict(std::slice::from_ref(&tensor)).legacy()),
         (Format::TensorProto, [&preamble, &tensor.bytes[..]].concat()),
     ];
     (tensor, files)
@@ -55,7 +60,7 @@ fn a_header_length_that_looks_like_a_signature_is_still_safetensors() {
 fn what_is_no_tensor_file_is_named_with_the_likely_cause() {
     use ErrorKind::{Format, Unsupported};
     let torch = zip(&[("model/data.pkl", b"\x80\x02}."), ("model/data/0", &[0; 8])], false);
-    let cases: [(&[u8], _, _); 14] = [
+    let cases: [(&[u8], _, _); 13] = [
         (b"", Format, "empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", Format, "Git LFS"),
         (b"\n<!DOCTYPE html><title>404</title>", Format, "HTML page"),
@@ -63,10 +68,9 @@ fn what_is_no_tensor_file_is_named_with_the_likely_cause() {
         (b"<?xml version=\"1.0\"?><Error>AccessDenied</Error>", Format, "XML"),
         (b"{\"error\":\"Invalid credentials\"}", Format, "Invalid credentials"),
         (b"Entry not found", Format, "text, which begins \"Entry not found\""),
-        (b"GGUF\x03\0\0\0\x23\x01\0\0\0\0\0\0", Unsupported, "GGUF file, which is not supported"),
-        (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.", Unsupported, "PyTorch"),
+        (b"GGUF\x01\0\0\0\x23\x01\0\0\0\0\0\0", Unsupported, "version 1 of GGUF"),
+        (b"././@PaxHeader\0\0\0", Unsupported, "tar archive"),
         (b"\x80\x04\x95\x05\0\0\0\0\0\0\0}\x94.", Unsupported, "pickle"),
-        (&torch, Unsupported, "PyTorch"),
         (&torch[..50], Format, "cut off"),
         (b"\x1f\x8b\x08\0\0\0\0\0\0\x03", Unsupported, "gzip"),
         (&[0; 4096], Format, "zeros"),
@@ -80,6 +84,17 @@ fn what_is_no_tensor_file_is_named_with_the_likely_cause() {
     let (folder, path) = file("noise", &noise(999, 0));
     assert_fails(Checkpoint::open(path), Format, &["noise", "not a tensor file"]);
     assert_fails(Checkpoint::open(folder.path().join("absent")), ErrorKind::Io, &["absent"]);
+}
+
+#[test]
+fn an_onnx_model_is_called_so_whatever_its_version_and_producer() {
+    let rest = b"\x3a\x03\x12\x01g\x42\x02\x10\x11";
+    for (version, producer) in (3..=13).flat_map(|it| [(it, &b""[..]), (it, b"\x12\x07pytorch")]) {
+        for name in ["model.onnx", "model.pb"] {
+            let opened = Checkpoint::from_bytes(name, [&[0x08, version], producer, rest].concat());
+            assert_fails(opened, ErrorKind::Format, &[name, "but an ONNX model"]);
+        }
+    }
 }
 
 #[test]

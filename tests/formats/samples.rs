@@ -113,9 +113,30 @@ pub fn file(name: &str, bytes: &[u8]) -> (TempDir, PathBuf) {
     (folder, path)
 }
 
+pub const INDEX: &str = "model.safetensors.index.json";
+pub const FIRST: &str = "model-00001-of-00002.safetensors";
+pub const SECOND: &str = "model-00002-of-00002.safetensors";
+
+pub fn folder(files: &[(&str, &[u8])]) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, bytes) in files {
+        let path = folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, bytes).unwrap();
+    }
+    folder
+}
+
+pub fn index(weight_map: serde_json::Value) -> Vec<u8> {
+    json!({"metadata": {"total_size": 60}, "weight_map": weight_map}).to_string().into()
+}
+
+/// Sorted.
 pub fn names_in(folder: &Path) -> Vec<String> {
     let name = |it: std::io::Result<fs::DirEntry>| it.unwrap().file_name().into_string().unwrap();
-    fs::read_dir(folder).unwrap().map(name).collect()
+    let mut names: Vec<_> = fs::read_dir(folder).unwrap().map(name).collect();
+    names.sort();
+    names
 }
 
 /// Reads an entry on the host.

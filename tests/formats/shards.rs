@@ -1,29 +1,13 @@
-//! Sharded sets, and models' folders.
+//! Sharded sets, by their index.
 
 use std::fs;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use tempfile::TempDir;
 use tensorferry::{Checkpoint, DType, ErrorKind};
 
 use crate::samples::*;
 use crate::support::assert_fails;
-
-const INDEX: &str = "model.safetensors.index.json";
-const FIRST: &str = "model-00001-of-00002.safetensors";
-const SECOND: &str = "model-00002-of-00002.safetensors";
-
-type Files<'a> = [(&'a str, &'a [u8])];
-
-fn folder(files: &Files<'_>) -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    files.iter().for_each(|(name, bytes)| fs::write(folder.path().join(name), bytes).unwrap());
-    folder
-}
-
-fn index(weight_map: Value) -> Vec<u8> {
-    json!({"metadata": {"total_size": 60}, "weight_map": weight_map}).to_string().into()
-}
 
 fn sharded() -> (TempDir, [Member; 3]) {
     let members = ["b", "c", "a"].map(|name| member(name, DType::F32, &[5]));
@@ -39,10 +23,12 @@ fn sharded() -> (TempDir, [Member; 3]) {
 fn the_index_decides_whatever_lies_beside_it() {
     let (folder, members) = sharded();
     let stray = safetensors(&[member("a", DType::U8, &[1]), member("z", DType::U8, &[1])]);
-    for name in ["model.safetensors", "consolidated.safetensors", "pytorch_model.bin.index.json"] {
+    for name in ["old.safetensors", "consolidated.safetensors", "pytorch_model.bin.index.json"] {
         fs::write(folder.path().join(name), &stray).unwrap();
     }
-    for path in [folder.path(), &folder.path().join(INDEX)] {
+    for path in
+        [folder.path(), &folder.path().join(INDEX), &folder.path().join("model.safetensors")]
+    {
         let checkpoint = Checkpoint::open(path).unwrap();
         assert_eq!(read_all(&checkpoint).unwrap(), members);
         assert_eq!((&*checkpoint.metadata()["format"], skipped(&checkpoint).len()), ("pt", 0));
@@ -55,11 +41,10 @@ fn a_missing_or_bad_shard_is_named_when_the_set_is_opened() {
     let (folder, members) = sharded();
     let second = folder.path().join(SECOND);
     let whole = safetensors(&members[2..]);
-    let cases: [(&[u8], _); 4] = [
+    let cases: [(&[u8], _); 3] = [
         (&whole[..whole.len() - 1], "cut off"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (&index(json!({"a": SECOND})), "not a safetensors file"),
-        (&safetensors(&[]), "tensor \"a\""),
     ];
     for (bytes, cause) in cases {
         fs::write(&second, bytes).unwrap();
@@ -123,28 +108,25 @@ fn a_snapshot_of_links_to_blobs_opens_as_in_the_hugging_face_cache() {
 }
 
 #[test]
-fn a_folder_opens_only_if_it_is_clear_which_model_is_meant() {
-    let members = [member("a", DType::U8, &[1])];
-    let bytes = &safetensors(&members)[..];
-    let config = ("config.json", &b"{}"[..]);
-    let open = |files: &Files<'_>| Checkpoint::open(folder(files).path());
-    let plain =
-        [("Model.SAFETENSORS", bytes), ("._Model.safetensors", b""), ("model.bin", b""), config];
-    assert_has(&open(&plain).unwrap(), &members);
-
-    let cases: [(&Files<'_>, &[&str]); 7] = [
-        (&[config], &["no safetensors file"]),
-        (&[("a.safetensors", bytes), ("b.safetensors", bytes)], &["ambiguous", "a.safe", "b.safe"]),
-        (&[(INDEX, b""), ("model.safetensors.index.fp16.json", b"")], &["ambiguous", "fp16"]),
-        (&[(FIRST, bytes)], &[FIRST, ".index.json is missing"]),
-        (&[(INDEX, br#"{"weight_map": {"a": "x", "a": "y"}}"#)], &["\"a\" is ambiguous"]),
-        (&[(INDEX, br#"{"weight_map": {"a": "#)], &[INDEX, "cut off"]),
-        (&[("model.safetensors", b"")], &["model.safetensors", "empty"]),
-    ];
-    for (files, words) in cases {
-        assert_fails(open(files), ErrorKind::Format, words);
-    }
-    assert_fails(open(&[("pytorch_model.bin", b"")]), ErrorKind::Unsupported, &["PyTorch"]);
+fn a_bad_index_is_named() {
+    let open = |json: &[u8]| Checkpoint::open(folder(&[(INDEX, json)]).path());
+    let twice = open(br#"{"weight_map": {"a": "x", "a": "y"}}"#);
+    assert_fails(twice, ErrorKind::Format, &["\"a\" is ambiguous"]);
+    assert_fails(open(br#"{"weight_map": {"a": "#), ErrorKind::Format, &[INDEX, "cut off"]);
     let alone = Checkpoint::from_bytes(INDEX, index(json!({"a": FIRST})));
     assert_fails(alone, ErrorKind::InvalidInput, &["from_index"]);
+}
+
+#[test]
+fn a_tensor_that_its_shard_lacks_fails_only_what_needs_it() {
+    let (folder, members) = sharded();
+    let map = json!({"a": SECOND, "b": FIRST, "c": FIRST, "extra": SECOND});
+    fs::write(folder.path().join(INDEX), index(map)).unwrap();
+    let checkpoint = Checkpoint::open(folder.path()).unwrap();
+    assert_has(&checkpoint.select(["a", "b", "c"]).unwrap(), &members);
+    let words = ["\"extra\"", SECOND];
+    assert_fails(checkpoint.load(&cpu(1 << 20)).wait(), ErrorKind::Format, &words);
+    assert_fails(checkpoint.attach(&cpu(1 << 20)).wait(), ErrorKind::Format, &words);
+    assert_fails(checkpoint.select(["a", "extra"]), ErrorKind::Format, &words);
+    assert_fails(checkpoint.check_complete(), ErrorKind::Format, &words);
 }

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyIterator, PyList, PyTuple};
-use tensorferry::{CheckpointWriter, Completion, ErrorKind, Format, ReadAt};
+use tensorferry::{ByteSize, CheckpointWriter, Completion, ErrorKind, Format, MetadataValue, ReadAt};
 
-use crate::device::Device;
+use crate::device::{Device, parse};
 use crate::errors::{OrRaise, exception, invalid};
 use crate::tensor::Tensor;
 use crate::waiting::wait;
@@ -20,12 +21,31 @@ pub struct Checkpoint(tensorferry::Checkpoint);
 impl Checkpoint {
     #[new]
     fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
-        py.detach(|| tensorferry::Checkpoint::open(path)).map(Self).or_raise()
+        let checkpoint = py.detach(|| tensorferry::Checkpoint::open(path)).or_raise()?;
+        for warning in checkpoint.warnings() {
+            py.import("warnings")?.call_method1("warn", (warning,))?;
+        }
+        Ok(Self(checkpoint))
     }
 
     #[getter]
     fn metadata(&self) -> BTreeMap<String, String> {
         self.0.metadata().clone()
+    }
+
+    #[getter]
+    fn typed_metadata<'py>(&self, py: Python<'py>) -> PyResult<BTreeMap<&str, Bound<'py, PyAny>>> {
+        let metadata = self.0.typed_metadata().iter();
+        metadata.map(|(key, value)| Ok((&**key, to_python(py, value)?))).collect()
+    }
+
+    #[getter]
+    fn skipped(&self) -> BTreeMap<&str, &str> {
+        self.0.skipped().iter().map(|skipped| (skipped.name(), skipped.reason())).collect()
+    }
+
+    fn check_complete(&self) -> PyResult<()> {
+        self.0.check_complete().or_raise()
     }
 
     #[getter]
@@ -69,6 +89,19 @@ impl Checkpoint {
 
     fn __repr__(&self) -> String {
         format!("{:?}", self.0)
+    }
+}
+
+fn to_python<'py>(py: Python<'py>, value: &MetadataValue) -> PyResult<Bound<'py, PyAny>> {
+    match value {
+        MetadataValue::Bool(value) => value.into_bound_py_any(py),
+        MetadataValue::Int(value) => value.into_bound_py_any(py),
+        MetadataValue::Float(value) => value.into_bound_py_any(py),
+        MetadataValue::Bytes(bytes) => bytes.into_bound_py_any(py),
+        MetadataValue::List(values) => {
+            values.iter().map(|it| to_python(py, it)).collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
+        }
+        text => text.to_string().into_bound_py_any(py),
     }
 }
 
@@ -129,6 +162,21 @@ impl Entry {
         self.entry.byte_len()
     }
 
+    #[getter]
+    fn encoding(&self) -> Option<&str> {
+        self.entry.encoding()
+    }
+
+    #[getter]
+    fn logical_shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.entry.logical_shape().dims())
+    }
+
+    #[getter]
+    fn tie(&self) -> Option<&str> {
+        self.entry.tie()
+    }
+
     #[pyo3(signature = (axis, start, stop, step=1))]
     fn slice(&self, axis: usize, start: u64, stop: u64, step: i64) -> PyResult<Self> {
         self.with(self.entry.slice(axis, start..stop).and_then(|entry| entry.step_by(axis, step)))
@@ -163,17 +211,21 @@ impl Entry {
 }
 
 #[pyfunction]
-#[pyo3(signature = (tensors, path, metadata=None, *, format=None))]
+#[pyo3(signature = (tensors, path, metadata=None, *, format=None, max_shard_size=None))]
 pub fn save(
     tensors: &Bound<'_, PyDict>,
     path: PathBuf,
     metadata: Option<BTreeMap<String, String>>,
     format: Option<&str>,
+    max_shard_size: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<()> {
     let mut writer = CheckpointWriter::new().metadata(metadata.unwrap_or_default());
     for (name, tensor) in tensors {
         writer =
             writer.tensors([(name.extract::<String>()?, &tensor.cast::<Tensor>()?.get().get()?)]);
+    }
+    if let Some(size) = max_shard_size {
+        writer = writer.max_shard_size(parse::<ByteSize>(size)?.0);
     }
     let format = match format {
         None => Format::from_extension(&path).or_raise()?,

@@ -1,8 +1,11 @@
 //! The rows that move one large tensor.
 
+use std::fs::File;
 use std::io::Write;
 
-use tensorferry::{ByteSize, Checkpoint, DType, Error, ErrorKind, Result, Tensor, crc32c};
+use tensorferry::{
+    ByteSize, Checkpoint, CheckpointWriter, DType, Entry, Error, ErrorKind, Result, Tensor, crc32c,
+};
 
 use super::raw::Way;
 use super::row::{Row, sample_warm, seconds, timed};
@@ -37,10 +40,13 @@ pub fn upload(bench: &Bench) -> Result<Row> {
     arriving(bench, "from a borrowed slice", ours, || bench.plain().upload(&[&bench.bytes]))
 }
 
+fn failed(error: std::io::Error) -> Error {
+    Error::new(ErrorKind::Io, format!("the temporary file: {error}"))
+}
+
 pub fn load_file(bench: &Bench) -> Result<Row> {
     let size = bench.size;
     let header = format!(r#"{{"t":{{"dtype":"U8","shape":[{size}],"data_offsets":[0,{size}]}}}}"#);
-    let failed = |error| Error::new(ErrorKind::Io, format!("the temporary file: {error}"));
     let mut file = tempfile::NamedTempFile::new().map_err(failed)?;
     let parts = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &bench.bytes];
     parts.iter().try_for_each(|part| file.write_all(part)).map_err(failed)?;
@@ -51,6 +57,32 @@ pub fn load_file(bench: &Bench) -> Result<Row> {
         let mapped = unsafe { memmap2::Mmap::map(file.as_file()) }.map_err(failed)?;
         bench.plain().upload(&[&mapped[8 + header.len()..]])
     })
+}
+
+/// The baseline downloads and then writes. The limit writes and syncs bytes that are on the host.
+pub fn save_file(bench: &Bench) -> Result<Row> {
+    let device = &bench.device;
+    let parts = Set::of_parts(device, &bench.bytes, bench.tensor_size() as usize)?.tensors;
+    bench.plain().upload(&[&bench.bytes])?;
+    let [ours, plain, disk] = sample_warm(bench.rounds, || {
+        let folder = tempfile::tempdir().map_err(failed)?;
+        let path = folder.path().join("model.safetensors");
+        let named = parts.iter().enumerate().map(|(index, part)| (index.to_string(), part));
+        let writer = CheckpointWriter::new().tensors(named).max_shard_size(bench.size / 4);
+        let ((), ours) = bench.crossing(Way::Down, bench.size, || writer.save(&path).wait())?;
+        let saved = Checkpoint::open(&path)?;
+        let whole = Entry::concat("whole", 0, saved.entries())?;
+        ensure(whole.checksum().wait()? == crc32c(&bench.bytes), "the bytes are wrong")?;
+
+        let write = || {
+            let mut file = File::create(folder.path().join("plain"))?;
+            file.write_all(&bench.bytes).and_then(|()| file.sync_all())
+        };
+        let disk = seconds(|| write().map_err(failed))?;
+        Ok([ours, disk + timed(|| bench.plain().download())?.1, disk])
+    })?;
+    let work = work(bench, "into four safetensors shards, synced");
+    Ok(Row::of_rates(bench.size, &ours, plain.median(), disk.median(), work))
 }
 
 /// Times `ours` on a tensor that a kernel has just written. It says whether the bytes were right.

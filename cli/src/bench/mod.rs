@@ -31,12 +31,13 @@ use crate::output::{Report, table};
 
 type Measure = fn(&Bench) -> Result<Row>;
 
-const ROWS: [(&str, Measure); 23] = [
+const ROWS: [(&str, Measure); 24] = [
     ("upload", bulk::upload),
     ("download", bulk::download),
     ("download_new", bulk::download_new),
     ("download_pinned", bulk::download_pinned),
     ("load_file", bulk::load_file),
+    ("save_file", bulk::save_file),
     ("upload_small", small::upload_small),
     ("download_small", small::download_small),
     ("round_trip", small::round_trip),

@@ -53,6 +53,7 @@ pub fn stream(
         Some(file) => Checkpoint::open(file)?,
         None => sample::checkpoint()?,
     })?;
+    checkpoint.check_complete()?;
     warn_of_skipped(&checkpoint);
     let device = open(options)?;
     arguments.traced(&device, || verify(&device, &checkpoint, passes, attach))

@@ -83,6 +83,12 @@ pub fn with_strides<'a>(
     Ok(bytes.with_plan(plan.checked(what)?))
 }
 
+/// A plan of the elements that lie `strides` apart in its source. They are whole bytes, and all lie
+/// within it.
+pub fn strided_plan(dtype: DType, shape: &Shape, strides: &[i64]) -> Plan {
+    Plan::with_strides(Layout::of(dtype, shape.clone()), Strides::new(0, shape.dims(), strides))
+}
+
 /// The shape that [`Tensor::reshape`] gives.
 pub fn reshaped(dtype: DType, shape: &Shape, new: impl IntoShape) -> Result<Shape> {
     Ok(Layout::of(dtype, shape.clone()).reshaped(new)?.shape)

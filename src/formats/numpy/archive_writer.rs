@@ -8,14 +8,15 @@ use flate2::write::DeflateEncoder;
 use rawzip::path::{EntryPath, ZipFilePath};
 use rawzip::{CompressionMethod, ZipArchiveWriter};
 
-use super::archive::{MAX_INFLATED, SUFFIX};
+use super::archive::SUFFIX;
 use super::{header, write};
 use crate::formats::io_failed;
 use crate::formats::outgoing::{Outgoing, Pump, Sink};
+use crate::formats::zip::MAX_INFLATED;
 use crate::{ByteSize, Error, Result};
 
 pub async fn write_archive(
-    tensors: Vec<Outgoing>,
+    tensors: Vec<Outgoing<'_>>,
     compress: bool,
     pump: &mut Pump<'_>,
     sink: &mut dyn Sink,

@@ -86,7 +86,7 @@ fn fields(text: &[u8]) -> Result<(Literal<'_>, bool, Shape), String> {
 }
 
 /// Always version 1, which every reader knows, and which has room for any shape.
-pub(super) fn encode(tensor: &Outgoing) -> Result<Vec<u8>> {
+pub(super) fn encode(tensor: &Outgoing<'_>) -> Result<Vec<u8>> {
     let descr = descr::name_of(tensor.dtype()).ok_or_else(|| {
         tensor.refuse(format_args!("NumPy has no dtype {}; safetensors has", tensor.dtype()))
     })?;

@@ -4,21 +4,15 @@
 mod archive;
 #[cfg(feature = "npz")]
 mod archive_writer;
-mod big_endian;
 mod descr;
 mod header;
 mod literal;
-#[cfg(feature = "npz")]
-mod member;
-
-use std::sync::Arc;
 
 #[cfg(feature = "npz")]
 pub(super) use archive::list_archive;
 #[cfg(feature = "npz")]
 pub(super) use archive_writer::write_archive;
 
-use self::big_endian::BigEndian;
 use self::header::{Array, Header};
 use super::blob::Blob;
 use super::content::Content;
@@ -38,13 +32,7 @@ pub(super) fn list(blob: &Blob) -> Result<Listing> {
                 let reason = format!("{after} bytes follow the array, perhaps further arrays");
                 listing.skip(format!("{name} (rest)"), reason);
             }
-            listing.entries.push(entry(
-                name,
-                array,
-                blob,
-                Content::Direct(blob.bytes.clone()),
-                len,
-            ));
+            listing.entries.push(entry(name, array, blob, blob.content(), len));
         }
         Err(reason) => listing.skip(name, reason),
     }
@@ -52,7 +40,7 @@ pub(super) fn list(blob: &Blob) -> Result<Listing> {
 }
 
 pub(super) async fn write(
-    tensor: Outgoing,
+    tensor: Outgoing<'_>,
     pump: &mut Pump<'_>,
     sink: &mut dyn Sink,
 ) -> Result<()> {
@@ -72,7 +60,7 @@ fn bytes_after(array: &Array, start: u64, len: u64) -> Result<u64> {
 fn entry(name: String, array: Array, file: &Blob, mut content: Content, offset: u64) -> Entry {
     let Array { element, shape, is_fortran } = array;
     if element.is_big_endian {
-        content = Content::Buffered(Arc::new(BigEndian { content, dtype: element.dtype }));
+        content = super::big_endian::swapped(content, element.dtype);
     }
     let entry = Entry::new(name, element.dtype, shape, file.name.clone(), content, offset);
     if !is_fortran {

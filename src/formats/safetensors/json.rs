@@ -1,7 +1,5 @@
 //! The JSON of a header, read so that nothing in it is lost or ambiguous.
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::fmt;
 
 use serde::de::{Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
@@ -9,6 +7,7 @@ use serde::{Deserialize, Deserializer};
 
 use super::METADATA_KEY;
 use crate::Shape;
+use crate::formats::sets::Texts;
 
 #[derive(Default)]
 pub(super) struct Header {
@@ -23,10 +22,6 @@ pub(super) struct Described {
     pub shape: Dims,
     pub data_offsets: (u64, u64),
 }
-
-/// An object of strings, in which no key has two values.
-#[derive(Default)]
-pub(super) struct Texts(pub BTreeMap<String, String>);
 
 /// A shape, of which no more than the highest rank is ever kept.
 #[derive(Default)]
@@ -43,7 +38,7 @@ macro_rules! deserialize_with {
     )*};
 }
 
-deserialize_with!(Header: deserialize_map, Texts: deserialize_map, Dims: deserialize_seq);
+deserialize_with!(Header: deserialize_map, Dims: deserialize_seq);
 
 impl<'de> Visitor<'de> for Header {
     type Value = Self;
@@ -62,30 +57,6 @@ impl<'de> Visitor<'de> for Header {
                 self.metadata = map.next_value().map_err(in_member)?;
             } else {
                 return Err(A::Error::duplicate_field(METADATA_KEY));
-            }
-        }
-        Ok(self)
-    }
-}
-
-impl<'de> Visitor<'de> for Texts {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object of strings")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some((key, value)) = map.next_entry::<String, String>()? {
-            match self.0.entry(key) {
-                Entry::Vacant(vacant) => drop(vacant.insert(value)),
-                Entry::Occupied(old) if *old.get() == value => {}
-                Entry::Occupied(old) => {
-                    let key = old.key();
-                    return Err(A::Error::custom(format_args!(
-                        "{key:?} is ambiguous: it has two values"
-                    )));
-                }
             }
         }
         Ok(self)

@@ -3,16 +3,12 @@
 //! The reference crate is not used: its offsets are `usize`, which ends at 4 GiB in a browser, and
 //! of two tensors with one name it keeps either.
 
-mod folder;
-mod index;
 mod json;
 mod read;
 mod write;
 
-pub(super) use folder::model_in;
-pub(super) use index::{Index, check_size as check_index_size};
-pub(super) use read::{list, list_remote};
-pub(super) use write::write;
+pub(super) use read::list;
+pub(super) use write::{header, write};
 
 use crate::{DType, Shape};
 

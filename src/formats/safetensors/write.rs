@@ -17,7 +17,7 @@ enum Member<'a> {
 }
 
 pub async fn write(
-    mut tensors: Vec<Outgoing>,
+    mut tensors: Vec<Outgoing<'_>>,
     metadata: &BTreeMap<String, String>,
     pump: &mut Pump<'_>,
     sink: &mut dyn Sink,
@@ -33,7 +33,7 @@ pub async fn write(
     Ok(())
 }
 
-fn header(tensors: &[Outgoing], metadata: &BTreeMap<String, String>) -> Result<Vec<u8>> {
+pub fn header(tensors: &[Outgoing<'_>], metadata: &BTreeMap<String, String>) -> Result<Vec<u8>> {
     let mut members = Vec::with_capacity(tensors.len() + 1);
     let mut end = 0;
     if !metadata.is_empty() {

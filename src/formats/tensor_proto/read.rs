@@ -12,6 +12,9 @@ use crate::{DType, Error, KIB, ReadAt, Result, Shape};
 
 /// Far more than the highest rank takes, even with a name for each dimension.
 const MAX_SHAPE: u64 = 64 * KIB;
+/// Two fields of an ONNX model. They are a tensor's integers and strings, of which none has both.
+const ONNX_GRAPH: u64 = 7;
+const ONNX_OPSETS: u64 = 8;
 
 pub(super) struct Parsed<S> {
     pub dtype: DType,
@@ -66,6 +69,8 @@ fn outline(wire: &mut Wire<'_>, len: u64) -> Result<Outline> {
     let mut outline = Outline::default();
     let mut shape = Vec::new();
     let mut left = 0..len;
+    let mut has_graph = false;
+    let mut has_opsets = false;
     while let Some(field) = wire.field(&mut left)? {
         match field {
             (schema::DTYPE, Value::Varint(dtype)) => outline.dtype = dtype as i32,
@@ -79,8 +84,15 @@ fn outline(wire: &mut Wire<'_>, len: u64) -> Result<Outline> {
             (number @ (schema::DTYPE | schema::SHAPE | schema::CONTENT), _) => {
                 return Err(wrong_field(number));
             }
+            (ONNX_GRAPH, Value::Delimited(_)) => has_graph = true,
+            (ONNX_OPSETS, Value::Delimited(_)) => has_opsets = true,
             _ => {}
         }
+    }
+    if has_graph && (has_opsets || outline.dtype == schema::STRING_DTYPE) {
+        return Err(malformed(
+            "it is not one TensorFlow tensor, but an ONNX model, which is not supported",
+        ));
     }
     outline.shape = ShapeProto::decode(&shape[..])
         .map_err(|_| another_message("its second field is no shape"))?;

@@ -12,7 +12,7 @@ use crate::{DType, Result, Shape};
 /// The key of the content: its field's number, and the mark of a length.
 const CONTENT_KEY: u8 = (schema::CONTENT as u8) << 3 | 2;
 
-pub async fn write(tensor: Outgoing, pump: &mut Pump<'_>, sink: &mut dyn Sink) -> Result<()> {
+pub async fn write(tensor: Outgoing<'_>, pump: &mut Pump<'_>, sink: &mut dyn Sink) -> Result<()> {
     let (header, content_len) =
         header(tensor.dtype(), tensor.shape()).map_err(|error| tensor.blame(error))?;
     sink.write_all(&header).map_err(io_failed)?;
@@ -35,7 +35,8 @@ pub(super) fn header(dtype: DType, shape: &Shape) -> Result<(Vec<u8>, u64)> {
     let mut header = preamble(dtype, shape)?;
     let len = shape.element_count() * width(dtype);
     // The content's key and length take at most 6 bytes.
-    check_size(header.len() as u64 + 6 + len)?;
+    check_size(header.len() as u64 + 6 + len)
+        .map_err(|limit| unsupported(format_args!("{limit}; safetensors has none")))?;
     if len > 0 {
         header.push(CONTENT_KEY);
         prost::encode_length_delimiter(len as usize, &mut header).expect("a Vec has room");

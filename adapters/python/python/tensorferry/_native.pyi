@@ -31,8 +31,12 @@ def save(
     metadata: dict[str, str] | None = None,
     *,
     format: Literal["safetensors", "npy", "npz", "pb"] | None = None,
+    max_shard_size: int | str | None = None,
 ) -> None:
-    """Writes a file, by default in the format of its extension. A failure leaves the old one."""
+    """Writes a file, by default in the format of its extension. A failure leaves the old one.
+
+    With `max_shard_size`, such as "5GB", it writes shards and an index, in place of an earlier set.
+    """
 
 def stop_releasing() -> None:
     """The package calls this when the interpreter exits."""
@@ -139,11 +143,25 @@ class Tensor:
 
 @final
 class Checkpoint:
-    """An open tensor file, the index of a sharded set, or a model's folder."""
+    """An open tensor file, the index of a sharded set, or a model's folder.
+
+    Opening a folder warns of the weights in it that are not opened.
+    """
 
     def __new__(cls, path: _Path) -> Self: ...
     @property
     def metadata(self) -> dict[str, str]: ...
+    @property
+    def typed_metadata(self) -> dict[str, Any]:
+        """The keys of a GGUF file, or the numbers and strings beside PyTorch's tensors."""
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """What the file holds besides tensors, each with the reason."""
+
+    def check_complete(self) -> None:
+        """Raises if the index lists a tensor that its shard lacks, as `load` and `attach` do."""
+
     @property
     def nbytes(self) -> int: ...
     def keys(self) -> list[str]:
@@ -170,6 +188,18 @@ class Entry:
     def dtype(self) -> str: ...
     @property
     def nbytes(self) -> int: ...
+    @property
+    def encoding(self) -> str | None:
+        """The quantisation of a GGUF tensor, such as "Q4_K". Its last dimension counts bytes."""
+
+    @property
+    def logical_shape(self) -> tuple[int, ...]:
+        """The dimensions in elements."""
+
+    @property
+    def tie(self) -> str | None:
+        """If PyTorch saved this tensor under several names, the first of them."""
+
     def slice(self, axis: int, start: int, stop: int, step: int = 1) -> Entry: ...
     def permute(self, axes: Sequence[int]) -> Entry: ...
     def cast(self, dtype: str) -> Entry: ...

@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -145,8 +146,15 @@ class safe_open:
         return read([self._file[name]], self._place)[0]
 
     def get_tensors(self) -> dict[str, torch.Tensor]:
+        """Names that PyTorch saved as one tensor are one again."""
         file = self._file
-        return dict(zip(file, read([file[name] for name in file], self._place), strict=True))
+        file.check_complete()
+        for name, reason in file.skipped.items():
+            warnings.warn(f"{name!r} is skipped: {reason}", stacklevel=2)
+        first_of = {name: name if (tie := file[name].tie) is None else tie for name in file}
+        entries = {first: file[name] for name, first in first_of.items()}
+        tensors = dict(zip(entries, read(list(entries.values()), self._place), strict=True))
+        return {name: tensors[first] for name, first in first_of.items()}
 
     def get_slice(self, name: str) -> Slice:
         return Slice(self._file[name], self._place)
@@ -160,12 +168,19 @@ def load_file(
 
 
 def save_file(
-    tensors: dict[str, torch.Tensor], filename: Path, metadata: dict[str, str] | None = None
+    tensors: dict[str, torch.Tensor],
+    filename: Path,
+    metadata: dict[str, str] | None = None,
+    *,
+    max_shard_size: int | str | None = None,
 ) -> None:
-    """Writes a safetensors file from any device. After a failure, the old file is as it was."""
+    """Writes a safetensors file from any device. After a failure, the old file is as it was.
+
+    With `max_shard_size`, such as "5GB", it writes shards and an index, in place of an earlier set.
+    """
     _check(tensors)
     shared = {name: _share(tensors[name]) for name in sorted(tensors)}
-    save(shared, filename, metadata, format="safetensors")
+    save(shared, filename, metadata, format="safetensors", max_shard_size=max_shard_size)
 
 
 def _check(tensors: dict[str, torch.Tensor]) -> None:

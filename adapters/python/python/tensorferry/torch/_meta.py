@@ -58,7 +58,7 @@ def _look_up(
         found.append((tensor, entries[first]))
         # As in transformers, a file whose values differ overrules a tie.
         for name in others:
-            key, first_key = entries[name].name, entries[first].name
+            key, first_key = (entries[it].tie or entries[it].name for it in (name, first))
             if key != first_key and checksum(key) != checksum(first_key):
                 path, _, own_name = name.rpartition(".")
                 own = copy.deepcopy(tensor)

@@ -6,9 +6,17 @@ use crate::backend::BoxFuture;
 use crate::formats::content::{Buffered, Content, Cursor};
 use crate::{DType, Result};
 
-pub(super) struct BigEndian {
-    pub content: Content,
-    pub dtype: DType,
+/// `content` in little-endian order.
+pub(super) fn swapped(content: Content, dtype: DType) -> Content {
+    match dtype.bits() {
+        ..=8 => content,
+        _ => Content::Buffered(Arc::new(BigEndian { content, dtype })),
+    }
+}
+
+struct BigEndian {
+    content: Content,
+    dtype: DType,
 }
 
 impl Buffered for BigEndian {
@@ -16,6 +24,10 @@ impl Buffered for BigEndian {
         // The two halves of a complex number keep their places.
         let numbers = if matches!(self.dtype, DType::C64 | DType::C128) { 2 } else { 1 };
         Box::new(Swapping { inner: self.content.cursor(end), bits: self.dtype.bits() / numbers })
+    }
+
+    fn is_remote(&self) -> bool {
+        self.content.is_remote()
     }
 
     fn is_seekable(&self) -> bool {

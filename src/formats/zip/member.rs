@@ -13,14 +13,17 @@ use rawzip::{RangeReader, ReaderAt};
 use crate::backend::BoxFuture;
 use crate::formats::blob::Blob;
 use crate::formats::content::{Buffered, Cursor};
-use crate::formats::{malformed, room};
-use crate::{Error, KIB, MIB, ReadAt, Result};
+use crate::formats::{malformed, room, unsupported};
+use crate::{ByteSize, Error, GIB, KIB, MIB, ReadAt, Result};
 
+pub const MAX_INFLATED: u64 = 64 * GIB;
+/// Deflate spends at least two bits on 258 bytes.
+const MAX_RATIO: u64 = 1032;
 /// What is inflated in one poll.
 const STEP: u64 = MIB;
 const READ_AHEAD: u64 = 64 * KIB;
 
-pub(super) struct Member {
+pub(in crate::formats) struct Member {
     pub archive: Blob,
     /// Where it lies in the archive.
     pub range: Range<u64>,
@@ -30,6 +33,30 @@ pub(super) struct Member {
     pub crc: u32,
     /// The archive cannot change, so one check holds for every later read.
     pub is_verified: AtomicBool,
+}
+
+impl Member {
+    pub fn check_size(&self) -> Result<()> {
+        let size = self.size;
+        let stored = self.range.end - self.range.start;
+        let is_possible = if self.is_deflated {
+            size <= stored.saturating_mul(MAX_RATIO)
+        } else {
+            size == stored
+        };
+        if self.is_deflated && size > MAX_INFLATED {
+            let limit = ByteSize(MAX_INFLATED);
+            Err(unsupported(format_args!(
+                "it would expand to {size} bytes, and the limit is {limit}"
+            )))
+        } else if !is_possible {
+            Err(malformed(format_args!(
+                "the archive is damaged: {stored} bytes cannot expand to {size}"
+            )))
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl Buffered for Member {
@@ -43,7 +70,7 @@ impl Buffered for Member {
 }
 
 /// Goes through a member from its start.
-pub(super) struct Reading {
+pub(in crate::formats) struct Reading {
     member: Arc<Member>,
     inflater: Option<DeflateDecoder<BufReader<RangeReader<Blob>>>>,
     position: u64,

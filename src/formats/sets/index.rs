@@ -5,13 +5,14 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::json::Texts;
-use super::{METADATA_KEY, list, list_remote};
+use super::survey::{Form, sets_in};
+use super::{Texts, missing_shard, some_of};
 use crate::formats::blob::Blob;
-use crate::formats::remote::Remote;
 use crate::formats::sniff::{self, MAX_SAFETENSORS_HEADER};
-use crate::formats::{CUT_OFF, Format, Listing, RangeReader, invalid, malformed};
+use crate::formats::{CUT_OFF, Format, Listing, RangeReader, Skipped, invalid, malformed, remote};
 use crate::{Error, ErrorKind, Result};
+
+type ListShard = fn(&Blob) -> Result<Listing>;
 
 const MAX_INDEX: u64 = MAX_SAFETENSORS_HEADER;
 /// How much of a document that is no index its error shows.
@@ -21,17 +22,34 @@ const EXCERPT: usize = 80;
 #[serde(expecting = "an object with a weight_map")]
 struct Document {
     weight_map: Option<Texts>,
+    #[serde(default)]
+    metadata: serde_json::Value,
 }
 
 pub struct Index {
     shard_of: BTreeMap<String, String>,
     shards: BTreeSet<String>,
+    /// The other files of a save that was cut short.
+    pending: Vec<String>,
+}
+
+/// `path` is where `blob` is.
+pub fn list_index(blob: &Blob, path: Option<&Path>, list: ListShard) -> Result<Listing> {
+    let index = Index::parse(&read_json(blob)?)?;
+    let path = path.ok_or_else(|| {
+        invalid("it is the index of a sharded set, which `Checkpoint::from_index` opens")
+    })?;
+    let listing = index.list_files(path.parent().unwrap_or(path), list);
+    // A save replaces the index before any shard, so if it is still there, they are all its own.
+    if !blob.is_in_place() {
+        return Err(Error::new(ErrorKind::Io, "the set was replaced while it was being opened"));
+    }
+    listing
 }
 
 impl Index {
-    pub fn read(blob: &Blob) -> Result<Self> {
-        check_size(blob.len)?;
-        Self::parse(&blob.read(0..blob.len)?)
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::parse(&read_json(&Blob::open(path)?)?)
     }
 
     pub fn parse(json: &[u8]) -> Result<Self> {
@@ -55,47 +73,70 @@ impl Index {
                 "the shard {shard:?} is refused: it must be a relative path without `..`"
             )));
         }
-        Ok(Self { shard_of, shards })
+        let pending = Vec::deserialize(&document.metadata["pending"]).unwrap_or_default();
+        Ok(Self { shard_of, shards, pending })
     }
 
-    pub fn list_files(&self, folder: Option<&Path>) -> Result<Listing> {
-        let folder = folder.ok_or_else(|| {
-            invalid("it is the index of a sharded set, which `Checkpoint::from_index` opens")
-        })?;
+    /// All that belong to its set.
+    pub fn files(self) -> impl Iterator<Item = String> {
+        let names = self.shards.into_iter().chain(self.pending);
+        names.map(|name| name.trim_start_matches("./").into())
+    }
+
+    fn list_files(&self, folder: &Path, list: ListShard) -> Result<Listing> {
         let is_missing = |shard: &&String| matches!(folder.join(shard).try_exists(), Ok(false));
         if let missing @ [first, ..] =
             &self.shards.iter().filter(is_missing).collect::<Vec<_>>()[..]
         {
-            let missing = missing.len();
-            let all = self.shards.len();
-            let message = format!(
-                "the shard {first:?} is missing, likely after an unfinished download (missing shards: {missing} of {all})"
-            );
-            return Err(Error::new(ErrorKind::Io, message));
+            return Err(self.explain_missing(folder, first, missing.len()));
         }
-        let open = |shard| {
-            let blob = Blob::open(&folder.join(shard))?;
-            list(&blob, &blob.read(0..sniff::HEAD)?)
-        };
+        let open = |shard| list(&Blob::open_shard(&folder.join(shard))?);
         let listings = self.shards.iter().map(|shard| open(shard).map_err(in_shard(shard)));
-        self.join(listings.collect::<Result<_>>()?)
+        Ok(self.join(listings.collect::<Result<_>>()?))
+    }
+
+    fn explain_missing(&self, folder: &Path, first: &str, missing: usize) -> Error {
+        let all = self.shards.len();
+        if !self.pending.is_empty() {
+            return malformed(format_args!(
+                "a save of this set has not finished, and its shard {first:?} is missing"
+            ));
+        }
+        let mut whole = sets_in(folder).unwrap_or_default();
+        whole.retain(|set| {
+            let is_whole = match set.form {
+                Form::Shards { found, count } => found == count,
+                Form::File => missing == all,
+                Form::Index { .. } => false,
+            };
+            is_whole && Path::new(&set.file).extension() == Path::new(first).extension()
+        });
+        if whole.is_empty() {
+            return missing_shard(first, missing, all);
+        }
+        malformed(format_args!(
+            "the index is likely stale: {missing} of its {all} shards are missing, such as {first:?}, and it does not list what is there: {}",
+            some_of(whole)
+        ))
     }
 
     pub async fn list_remote<R: RangeReader>(
         self,
         mut reader_for: impl FnMut(&str) -> R,
+        list: ListShard,
     ) -> Result<Listing> {
         let mut listings = Vec::new();
         for shard in &self.shards {
-            let remote = Remote::open(shard, reader_for(shard)).await.map_err(in_shard(shard))?;
-            listings.push(list_remote(remote).await.map_err(in_shard(shard))?);
+            let listing = remote::list(shard, reader_for(shard), list).await;
+            listings.push(listing.map_err(in_shard(shard))?);
         }
-        self.join(listings)
+        Ok(self.join(listings))
     }
 
     /// `listings` are those of the shards, in order.
-    fn join(&self, listings: Vec<Listing>) -> Result<Listing> {
-        let mut joined = Listing::new(Format::Safetensors);
+    fn join(&self, listings: Vec<Listing>) -> Listing {
+        let mut joined = Listing::new(listings.first().map_or(Format::Safetensors, |it| it.format));
+        let mut unreadable = Vec::new();
         let mut disputed = BTreeSet::new();
         for (shard, listing) in self.shards.iter().zip(listings) {
             for entry in listing.entries {
@@ -110,6 +151,7 @@ impl Index {
                     }
                 }
             }
+            unreadable.extend(listing.skipped);
             for (key, value) in listing.metadata {
                 if *joined.metadata.entry(key.clone()).or_insert_with(|| value.clone()) != value {
                     disputed.insert(key);
@@ -118,15 +160,18 @@ impl Index {
         }
         for key in disputed {
             joined.metadata.remove(&key);
-            joined.skip(format!("{METADATA_KEY}.{key}"), "the shards give it different values");
+            joined.skip(format!("__metadata__.{key}"), "the shards give it different values");
         }
-        let found: HashSet<_> = joined.entries.iter().map(|entry| &entry.name).collect();
-        if let Some((name, shard)) = self.shard_of.iter().find(|(name, _)| !found.contains(name)) {
-            return Err(malformed(format_args!(
+        let entries = joined.entries.iter().map(|entry| &entry.name);
+        let found: HashSet<_> = entries.chain(unreadable.iter().map(|it| &it.name)).collect();
+        for (name, shard) in self.shard_of.iter().filter(|(name, _)| !found.contains(name)) {
+            let reason = format!(
                 "the index puts tensor {name:?} in {shard:?}, which lacks it: they are likely of different versions"
-            )));
+            );
+            joined.missing.push(Skipped { name: name.clone(), reason });
         }
-        Ok(joined)
+        joined.skipped.extend(unreadable);
+        joined
     }
 }
 
@@ -134,7 +179,12 @@ fn in_shard(shard: &str) -> impl Fn(Error) -> Error {
     move |error| error.context(format_args!("shard {shard:?}"))
 }
 
-pub fn check_size(size: u64) -> Result<()> {
+pub(super) fn read_json(blob: &Blob) -> Result<Vec<u8>> {
+    check_size(blob.len)?;
+    blob.read(0..blob.len)
+}
+
+fn check_size(size: u64) -> Result<()> {
     if size <= MAX_INDEX {
         return Ok(());
     }
@@ -142,7 +192,7 @@ pub fn check_size(size: u64) -> Result<()> {
 }
 
 /// The same on every system, and as a part of a URL: so no drive, no scheme, and either slash.
-fn is_plain_relative(path: &str) -> bool {
+pub(super) fn is_plain_relative(path: &str) -> bool {
     let goes_up = |part: &str| part.to_ascii_lowercase().replace("%2e", ".").trim() == "..";
     !path.trim().is_empty()
         && !path.trim_start().starts_with(['/', '\\'])

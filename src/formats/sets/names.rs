@@ -1,0 +1,111 @@
+//! How the libraries name the files of a model.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::Result;
+use crate::formats::io_failed;
+
+pub(super) const INDEX: &str = ".index.json";
+
+/// What a file's name says that it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Safetensors,
+    PyTorch,
+    Gguf,
+    /// Weights in a format that is not read.
+    Foreign,
+}
+
+const EXTENSIONS: &[(&str, Kind)] = &[
+    ("safetensors", Kind::Safetensors),
+    ("bin", Kind::PyTorch),
+    ("pt", Kind::PyTorch),
+    ("pth", Kind::PyTorch),
+    ("ckpt", Kind::PyTorch),
+    ("gguf", Kind::Gguf),
+    ("h5", Kind::Foreign),
+    ("msgpack", Kind::Foreign),
+    ("onnx", Kind::Foreign),
+];
+
+/// What trainers save beside the weights, under PyTorch's extensions.
+const TRAINING_STATE: &[&str] =
+    &["optimizer", "scheduler", "scaler", "sampler", "rng_state", "training_args"];
+
+/// The kind of weights that a file has, or that an index lists.
+pub(super) fn kind_of(name: &str) -> Option<Kind> {
+    let name = name.to_lowercase();
+    let indexed = indexed_by(&name);
+    let file = indexed.as_deref().unwrap_or(&name);
+    let extension = file.rsplit_once('.').map(|(_, extension)| extension);
+    match EXTENSIONS.iter().find(|(known, _)| Some(*known) == extension) {
+        Some((_, Kind::PyTorch)) if TRAINING_STATE.iter().any(|it| name.starts_with(it)) => None,
+        Some(&(_, kind)) => Some(kind),
+        None => indexed.map(|_| Kind::Safetensors),
+    }
+}
+
+/// If this is an index, the name that its set would have as one file.
+pub(super) fn indexed_by(name: &str) -> Option<String> {
+    let name = name.to_lowercase();
+    if let Some(file) = name.strip_suffix(INDEX) {
+        return Some(file.into());
+    }
+    // A variant's index is named as `model.safetensors.index.fp16.json` is.
+    let (file, variant) = name.strip_suffix(".json")?.rsplit_once(".index.")?;
+    let (stem, extension) = file.rsplit_once('.')?;
+    matches!(extension, "safetensors" | "bin").then(|| format!("{stem}.{variant}.{extension}"))
+}
+
+/// The index of a set that is saved under `path`.
+pub(super) fn index_for(path: &Path) -> Option<PathBuf> {
+    let name = path.file_name()?.to_str()?;
+    Some(path.with_file_name(match name.splitn(3, '.').collect::<Vec<_>>()[..] {
+        [stem @ ("model" | "diffusion_pytorch_model"), variant, "safetensors"] => {
+            format!("{stem}.safetensors.index.{variant}.json")
+        }
+        _ => format!("{name}{INDEX}"),
+    }))
+}
+
+/// The same, if there is such an index and no such file.
+pub fn index_in_place_of(path: &Path) -> Option<PathBuf> {
+    index_for(path).filter(|index| path.symlink_metadata().is_err() && index.exists())
+}
+
+/// A name such as `model-00001-of-00003.safetensors`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ShardName<'a> {
+    pub stem: &'a str,
+    pub count: u32,
+    pub extension: &'a str,
+    pub digits: usize,
+}
+
+impl<'a> ShardName<'a> {
+    pub fn parse(name: &'a str) -> Option<Self> {
+        let (start, end) = name.rsplit_once("-of-")?;
+        let (stem, number) = start.rsplit_once('-')?;
+        let (count, extension) = end.split_once('.')?;
+        let count = count.parse().ok().filter(|&count| count < 100_000)?;
+        number.parse::<u32>().ok().map(|_| Self { stem, count, extension, digits: number.len() })
+    }
+
+    /// The names of its whole set.
+    pub fn all(self) -> impl Iterator<Item = String> {
+        let Self { stem, count, extension, digits } = self;
+        (1..=count).map(move |it| format!("{stem}-{it:0digits$}-of-{count:0digits$}.{extension}"))
+    }
+}
+
+/// The names in a folder, sorted, without hidden ones such as macOS's `._model.safetensors`.
+pub(super) fn names_in(folder: &Path) -> Result<Vec<std::ffi::OsString>> {
+    let list = fs::read_dir(Path::new(".").join(folder));
+    let names = list.and_then(|list| list.map(|it| Ok(it?.file_name())).collect());
+    let mut names: Vec<std::ffi::OsString> = names.map_err(io_failed)?;
+    names.retain(|name| !name.as_encoded_bytes().starts_with(b"."));
+    names.sort();
+    Ok(names)
+}

@@ -1,0 +1,83 @@
+//! The sets of weights that a folder holds.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsString;
+use std::fmt;
+use std::path::Path;
+
+use super::Index;
+use super::names::{Kind, ShardName, indexed_by, kind_of, names_in};
+use crate::Result;
+
+pub(super) struct Set {
+    /// Its one file, its index, or else its first shard.
+    pub file: OsString,
+    pub kind: Kind,
+    pub form: Form,
+}
+
+pub(super) enum Form {
+    File,
+    /// The shards are those that it lists, if it can be read.
+    Index {
+        shards: Vec<String>,
+    },
+    /// Numbered files that no index lists.
+    Shards {
+        found: u32,
+        count: u32,
+    },
+}
+
+pub(super) fn sets_in(folder: &Path) -> Result<Vec<Set>> {
+    let mut sets = Vec::new();
+    let mut files = Vec::new();
+    for file in names_in(folder)? {
+        let name = file.to_string_lossy().into_owned();
+        let Some(kind) = kind_of(&name).filter(|_| !folder.join(&file).is_dir()) else { continue };
+        if indexed_by(&name).is_some() {
+            let shards = Index::open(&folder.join(&file)).map(|index| index.files().collect());
+            sets.push(Set { file, kind, form: Form::Index { shards: shards.unwrap_or_default() } });
+        } else {
+            files.push((name, Set { file, kind, form: Form::File }));
+        }
+    }
+    let listed: HashSet<_> = sets.iter().flat_map(Set::listed).cloned().collect();
+    let (names, files): (Vec<_>, Vec<_>) = files.into_iter().unzip();
+    let mut numbered = BTreeMap::new();
+    for (name, mut set) in names.iter().zip(files) {
+        match ShardName::parse(name).filter(|shard| shard.count > 1) {
+            _ if listed.contains(name) => {}
+            Some(shard) => {
+                set.form = Form::Shards { found: 0, count: shard.count };
+                if let Form::Shards { found, .. } = &mut numbered.entry(shard).or_insert(set).form {
+                    *found += 1;
+                }
+            }
+            None => sets.push(set),
+        }
+    }
+    sets.extend(numbered.into_values());
+    sets.sort_by(|a, b| a.file.cmp(&b.file));
+    Ok(sets)
+}
+
+impl Set {
+    pub fn listed(&self) -> &[String] {
+        if let Form::Index { shards } = &self.form { shards } else { &[] }
+    }
+
+    pub fn is_index(&self) -> bool {
+        matches!(self.form, Form::Index { .. })
+    }
+}
+
+impl fmt::Display for Set {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.file)?;
+        match self.form {
+            Form::Shards { found, count } => write!(f, " (a set with {found} of {count} shards)"),
+            _ => Ok(()),
+        }
+    }
+}
