@@ -213,3 +213,94 @@ fn convert_casts_the_floating_tensors_and_leaves_the_others() {
     assert!(fs::read(&out).unwrap().ends_with(&[&value[..], &[0x82, 0x3f, 7]].concat()));
     assert_fails(&["convert", &model, &out, "--dtype", "I8"], &[], 2, &["F16 or BF16"]);
 }
+
+#[test]
+fn a_quantised_tensor_shows_its_encoding_and_keeps_it_through_convert() {
+    let folder = Folder::new();
+    let [model, out] = ["q.gguf", "q.safetensors"].map(|name| folder.path(name));
+    let numbers = |all: &[u64]| all.iter().flat_map(|it| it.to_le_bytes()).collect::<Vec<_>>();
+    let tensor =
+        [&numbers(&[1]), &b"w\x02\0\0\0"[..], &numbers(&[256, 2]), &[12, 0, 0, 0]].concat();
+    let mut file = [&b"GGUF\x03\0\0\0"[..], &numbers(&[1, 0]), &tensor, &numbers(&[0])].concat();
+    file.resize(96 + 288, 7);
+    fs::write(&model, file).unwrap();
+
+    let listed = &inspect(&model)["tensors"][0];
+    let fields = ["dtype", "shape", "encoding", "logical_shape"].map(|field| &listed[field]);
+    assert_eq!(json!(fields), json!(["U8", [2, 144], "Q4_K", [2, 256]]));
+    let text = run(&["inspect", &model, "--device", "cpu"], &[]).stdout;
+    assert!(String::from_utf8(text).unwrap().contains("Q4_K [2, 256]"));
+    assert!(warnings(&["convert", &model, &out]).contains("not decoded"));
+    assert_eq!(inspect(&out)["tensors"][0]["crc32c"], listed["crc32c"]);
+    assert_eq!(tensorferry::Checkpoint::open(out).unwrap().metadata()["encoding.w"], "Q4_K");
+}
+
+#[test]
+fn convert_writes_shards_and_no_command_passes_over_a_missing_tensor() {
+    let folder = Folder::new();
+    let [model, set, out] =
+        ["model.safetensors", "set", "set/model.safetensors"].map(|it| folder.path(it));
+    report(&["convert", &model, &out, "--max-shard-size", "1MB"], &[]);
+    assert_eq!(fs::read_dir(&set).unwrap().count(), 3);
+    assert_eq!(inspect(&set), inspect(&model));
+    assert!(warnings(&["convert", &model, &out]).contains("older set"));
+    assert!(
+        warnings(&["inspect", &set, "--device", "cpu"]).contains("model.safetensors.index.json")
+    );
+    assert_fails(
+        &["convert", &model, "a.npz", "--max-shard-size", "1MB"],
+        &[],
+        2,
+        &[".safetensors"],
+    );
+
+    let index = folder.path("extra.index.json");
+    let map = json!({"digits": "model.safetensors", "extra": "model.safetensors"});
+    fs::write(&index, json!({"weight_map": map}).to_string()).unwrap();
+    assert_fails(&["convert", &index, &out], &[], 1, &["\"extra\""]);
+    assert_fails(&["stream", &index, "--device", "cpu"], &[], 1, &["\"extra\""]);
+    let listed = run(&["inspect", &index, "--device", "cpu"], &[]);
+    assert!(
+        listed.status.code() == Some(1)
+            && String::from_utf8(listed.stdout).unwrap().contains("digits")
+    );
+    report(&["convert", &index, &out, "--tensor", "digits"], &[]);
+}
+
+#[test]
+#[cfg(unix)]
+fn a_kill_at_any_moment_of_a_sharded_save_leaves_the_old_set_or_the_new() {
+    use std::process::{Command, Stdio};
+    let folder = Folder::new();
+    let out = folder.path("set/model.safetensors");
+    let version = |value: u8| {
+        let tensor = |at: usize| json!({"dtype": "U8", "shape": [1], "data_offsets": [at, at + 1]});
+        let header = Value::from_iter((0..24).map(|at| (at.to_string(), tensor(at)))).to_string();
+        [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[value; 24]].concat()
+    };
+    let inputs = [0, 1].map(|value| folder.path(&format!("{value}.safetensors")));
+    let start = |value: usize| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_tensorferry"));
+        command.args(["convert", &inputs[value], &out, "--max-shard-size", "1"]);
+        command.stdout(Stdio::null()).spawn().unwrap()
+    };
+    let saved = || {
+        let set = tensorferry::Checkpoint::open(&out).unwrap();
+        let checksums = set.entries().iter().map(|entry| entry.checksum().wait().unwrap());
+        let checksums: Vec<_> = checksums.collect();
+        assert_eq!(checksums, [checksums[0]; 24]);
+        usize::from(checksums[0] == tensorferry::crc32c(&[1]))
+    };
+    (0..2).for_each(|value| fs::write(&inputs[value], version(value as u8)).unwrap());
+    let began = std::time::Instant::now();
+    assert!(start(0).wait().unwrap().success());
+    let whole = began.elapsed();
+    for step in 0..60 {
+        let mut child = start(1 - saved());
+        std::thread::sleep(whole * step / 40);
+        child.kill().and_then(|()| child.wait()).unwrap();
+    }
+    let next = 1 - saved();
+    assert!(start(next).wait().unwrap().success());
+    assert_eq!(saved(), next);
+}

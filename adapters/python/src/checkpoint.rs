@@ -7,7 +7,9 @@ use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyIterator, PyList, PyTuple};
-use tensorferry::{ByteSize, CheckpointWriter, Completion, ErrorKind, Format, MetadataValue, ReadAt};
+use tensorferry::{
+    ByteSize, CheckpointWriter, Completion, ErrorKind, Format, MetadataValue, ReadAt,
+};
 
 use crate::device::{Device, parse};
 use crate::errors::{OrRaise, exception, invalid};
@@ -98,9 +100,11 @@ fn to_python<'py>(py: Python<'py>, value: &MetadataValue) -> PyResult<Bound<'py,
         MetadataValue::Int(value) => value.into_bound_py_any(py),
         MetadataValue::Float(value) => value.into_bound_py_any(py),
         MetadataValue::Bytes(bytes) => bytes.into_bound_py_any(py),
-        MetadataValue::List(values) => {
-            values.iter().map(|it| to_python(py, it)).collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
-        }
+        MetadataValue::List(values) => values
+            .iter()
+            .map(|it| to_python(py, it))
+            .collect::<PyResult<Vec<_>>>()?
+            .into_bound_py_any(py),
         text => text.to_string().into_bound_py_any(py),
     }
 }

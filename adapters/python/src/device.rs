@@ -212,7 +212,9 @@ fn is_shared(tensor: &tensorferry::Tensor) -> bool {
 }
 
 /// A number of bytes, or text such as `2GiB`.
-pub fn parse<T: std::str::FromStr<Err = tensorferry::Error>>(size: &Bound<'_, PyAny>) -> PyResult<T> {
+pub fn parse<T: std::str::FromStr<Err = tensorferry::Error>>(
+    size: &Bound<'_, PyAny>,
+) -> PyResult<T> {
     let text: Bound<'_, PyString> = size.str()?;
     text.to_str()?.parse().or_raise()
 }

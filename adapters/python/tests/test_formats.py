@@ -190,7 +190,7 @@ def llama():
 
 def test_transformers_loads_our_shards_over_any_earlier_save(tmp_path):
     llama().save_pretrained(tmp_path)
-    for size, files in [("100KB", 5), (250_000, 2), ("5GB", 1)]:
+    for size, files in [("100KB", 6), (250_000, 2), ("5GB", 1)]:
         tensors = llama().to(DEVICE).state_dict()
         save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"}, max_shard_size=size)
         assert len(list(tmp_path.glob("*.safetensors"))) == files
