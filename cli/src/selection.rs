@@ -66,5 +66,9 @@ pub fn skipped(checkpoint: &Checkpoint) -> Vec<Left> {
 }
 
 pub fn warn_of_skipped(checkpoint: &Checkpoint) {
-    checkpoint.skipped().iter().for_each(warn);
+    const SHOWN: usize = 20;
+    checkpoint.skipped().iter().take(SHOWN).for_each(warn);
+    if let more @ 1.. = checkpoint.skipped().len().saturating_sub(SHOWN) {
+        warn(format_args!("{more} more are skipped, which `inspect` lists"));
+    }
 }

@@ -302,5 +302,5 @@ fn a_kill_at_any_moment_of_a_sharded_save_leaves_the_old_set_or_the_new() {
     }
     let next = 1 - saved();
     assert!(start(next).wait().unwrap().success());
-    assert_eq!(saved(), next);
+    assert_eq!((saved(), fs::read_dir(folder.path("set")).unwrap().count()), (next, 25));
 }

@@ -9,21 +9,21 @@ use tempfile::{Builder, TempPath};
 use super::file::{are_descriptors_scarce, check_is_file};
 use super::outgoing::SINK_BUFFER;
 
-/// How the names of temporary files start.
-pub(super) const HIDDEN: &str = ".tensorferry-";
-
 /// Dropped before it is [committed](Finished::commit), it leaves nothing behind.
 pub(super) struct AtomicFile {
     file: BufWriter<File>,
     /// `None` while the file has no name at all, so that not even a kill leaves anything.
     temporary: Option<TempPath>,
     target: PathBuf,
+    /// The path that is being saved, after which temporary files are named.
+    save: PathBuf,
 }
 
 /// A file that is on the disk, and has yet to take its name.
 pub(super) struct Finished {
     place: Place,
     target: PathBuf,
+    save: PathBuf,
 }
 
 enum Place {
@@ -33,30 +33,40 @@ enum Place {
 
 impl AtomicFile {
     pub fn create(target: &Path) -> io::Result<Self> {
+        Self::create_part(target, target, None)
+    }
+
+    /// One of the files that saving `save` makes beside it. A new one gets these `permissions`.
+    pub fn create_part(
+        target: &Path,
+        save: &Path,
+        permissions: Option<Permissions>,
+    ) -> io::Result<Self> {
         let target = std::path::absolute(target)?;
-        let permissions = permissions_of(&target)?;
+        let save = std::path::absolute(save)?;
+        let permissions = permissions_of(&target)?.or(permissions);
         let (file, temporary) = match unnamed::create(folder_of(&target)) {
             Some(file) => (file, None),
-            None => create_named(&target).map(|(file, path)| (file, Some(path)))?,
+            None => create_named(&save).map(|(file, path)| (file, Some(path)))?,
         };
         // Before the first byte, so that nobody reads the new who could not read the old.
         if let Some(permissions) = permissions {
             file.set_permissions(permissions)?;
         }
-        Ok(Self { file: BufWriter::with_capacity(SINK_BUFFER, file), temporary, target })
+        Ok(Self { file: BufWriter::with_capacity(SINK_BUFFER, file), temporary, target, save })
     }
 
     pub fn finish(self) -> io::Result<Finished> {
-        let Self { file, temporary, target } = self;
+        let Self { file, temporary, target, save } = self;
         let file = file.into_inner()?;
         // Otherwise a power cut could leave the new name on bytes that never reached the disk.
         file.sync_all()?;
         let place = match temporary {
             Some(path) => Place::Named(path),
-            None if are_descriptors_scarce(&file) => Place::Named(name(&file, &target)?),
+            None if are_descriptors_scarce(&file) => Place::Named(name(&file, &save)?),
             None => Place::Unnamed(file),
         };
-        Ok(Finished { place, target })
+        Ok(Finished { place, target, save })
     }
 }
 
@@ -74,7 +84,7 @@ impl Finished {
     /// Gives it a hidden name beside its target.
     pub fn named(self) -> io::Result<TempPath> {
         match self.place {
-            Place::Unnamed(file) => name(&file, &self.target),
+            Place::Unnamed(file) => name(&file, &self.save),
             Place::Named(path) => Ok(path),
         }
     }
@@ -90,8 +100,8 @@ impl Finished {
 }
 
 /// Puts a file in the place of `target`. It keeps its own name too, where files can have two.
-pub(super) fn link_or_rename(file: &Path, target: &Path) -> io::Result<()> {
-    match beside(target, |link| fs::hard_link(file, link)) {
+pub(super) fn link_or_rename(file: &Path, target: &Path, save: &Path) -> io::Result<()> {
+    match beside(save, |link| fs::hard_link(file, link)) {
         Ok(((), link)) => replace(&link, target),
         Err(_) => replace(file, target),
     }
@@ -102,8 +112,29 @@ pub(super) fn sync_folder(folder: &Path) {
     drop(File::open(folder).and_then(|folder| folder.sync_all()));
 }
 
-fn name(file: &File, target: &Path) -> io::Result<TempPath> {
-    Ok(beside(target, |path| unnamed::link(file, path))?.1)
+/// Removes the temporary files of this save, and of earlier ones of the same path that were killed.
+pub(super) fn sweep(save: &Path) -> io::Result<()> {
+    let prefix = prefix(save);
+    for file in fs::read_dir(folder_of(save))?.flatten() {
+        if file
+            .file_name()
+            .to_str()
+            .is_some_and(|it| it.starts_with(&prefix) && it.ends_with(".part"))
+        {
+            // Windows refuses while a reader has it open, and the save has succeeded even so.
+            drop(fs::remove_file(file.path()));
+        }
+    }
+    Ok(())
+}
+
+fn prefix(save: &Path) -> String {
+    let name = save.file_name().unwrap_or_default();
+    format!(".tensorferry-{:08x}-", crate::crc32c(name.as_encoded_bytes()))
+}
+
+fn name(file: &File, save: &Path) -> io::Result<TempPath> {
+    Ok(beside(save, |path| unnamed::link(file, path))?.1)
 }
 
 fn replace(new: &Path, target: &Path) -> io::Result<()> {
@@ -139,7 +170,8 @@ fn create_named(target: &Path) -> io::Result<(File, TempPath)> {
 
 /// Makes something under an unused name in the target's folder.
 fn beside<T>(target: &Path, make: impl FnMut(&Path) -> io::Result<T>) -> io::Result<(T, TempPath)> {
-    let made = Builder::new().prefix(HIDDEN).suffix(".part").make_in(folder_of(target), make);
+    let made =
+        Builder::new().prefix(&prefix(target)).suffix(".part").make_in(folder_of(target), make);
     Ok(made?.into_parts())
 }
 
@@ -195,6 +227,7 @@ mod tests {
                 file: BufWriter::new(file),
                 temporary: Some(path),
                 target: target.clone(),
+                save: target.clone(),
             };
             atomic.write_all(b"new").unwrap();
             if commits {

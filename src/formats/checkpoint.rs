@@ -83,16 +83,14 @@ impl Checkpoint {
         let name = name.to_owned();
         let index = super::sets::Index::parse(index);
         Completion::new(async move {
-            Self::new(
-                name,
-                async { index?.list_remote(reader_for, opening::list_shard).await }.await,
-            )
+            Self::new(name, async { index?.list_remote(reader_for).await }.await)
         })
     }
 
     fn new(name: String, listing: Result<Listing>) -> Result<Self> {
         let checked = listing.and_then(|listing| Ok((index_by_name(&listing)?, listing)));
         let (by_name, mut listing) = checked.map_err(|error| error.context(&name))?;
+        Entry::name_ties(&mut listing.entries);
         for warning in &mut listing.warnings {
             *warning = format!("{name}: {warning}");
             log::warn!("{warning}");

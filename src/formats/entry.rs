@@ -109,6 +109,18 @@ impl Entry {
         self.tie.as_deref()
     }
 
+    /// Names each tie after the first of these entries that has it, so that no two have one name.
+    pub(super) fn name_ties(entries: &mut [Self]) {
+        // It keeps the old ones, whose addresses would otherwise be used again.
+        let mut ties = HashMap::new();
+        for entry in entries {
+            let Some(old) = entry.tie.take() else { continue };
+            let (_, new) =
+                ties.entry(old.as_ptr()).or_insert((old, Arc::<str>::from(&*entry.name)));
+            entry.tie = Some(new.clone());
+        }
+    }
+
     /// One entry for each tensor, and the place among those of each given one.
     pub(super) fn distinct(entries: &[Self]) -> (Cow<'_, [Self]>, Vec<usize>) {
         if entries.iter().all(|entry| entry.tie.is_none()) {

@@ -31,7 +31,7 @@ pub(super) fn list(blob: &Blob, path: Option<&Path>) -> Result<Listing> {
         #[cfg(feature = "safetensors")]
         Kind::Safetensors => super::safetensors::list(blob, &head),
         #[cfg(feature = "_sets")]
-        Kind::Json => sets::list_index(blob, path, list_shard),
+        Kind::Json => sets::list_index(blob, path),
         #[cfg(feature = "gguf")]
         Kind::Gguf => super::gguf::list(blob, path),
         #[cfg(feature = "pytorch")]

@@ -93,7 +93,7 @@ impl CheckpointWriter {
 
     /// Adds tensors that stay yours to write afterwards. It comes after the other settings, and the
     /// save borrows them until it ends.
-    pub fn tensors_mut<'a>(
+    pub fn mutable_tensors<'a>(
         self,
         tensors: impl IntoIterator<Item = (impl Into<String>, &'a TensorMut)>,
     ) -> BorrowingWriter<'a> {
@@ -128,7 +128,7 @@ impl CheckpointWriter {
     }
 }
 
-/// A [`CheckpointWriter`] that has borrowed [mutable tensors](CheckpointWriter::tensors_mut).
+/// A [`CheckpointWriter`] that has borrowed [mutable tensors](CheckpointWriter::mutable_tensors).
 #[must_use = "call `save` or `write_to`"]
 pub struct BorrowingWriter<'a>(Save<'a>);
 

@@ -14,7 +14,7 @@ const DIFFUSION: &str = "diffusion_pytorch_model.safetensors";
 const DIFFUSION_INDEX: &str = "diffusion_pytorch_model.safetensors.index.json";
 
 /// Each set's one tensor is named after its file or index. An index comes with a shard of its own,
-/// `NAME>SHARD` is an index without that shard, and `NAME=TEXT` is any other file.
+/// `NAME>SHARD` is an index that only lists its shards, and `NAME=TEXT` is any other file.
 fn open(names: &[&str]) -> Result<Checkpoint> {
     let weights = |name: &str| {
         let members = [member(name, DType::F32, &[2])];
@@ -29,7 +29,8 @@ fn open(names: &[&str]) -> Result<Checkpoint> {
         if let Some((name, text)) = name.split_once('=') {
             files.push((name.to_owned(), text.into()));
         } else if let Some((name, shard)) = name.split_once('>') {
-            files.push((name.into(), index(json!({name: shard}))));
+            let shards = shard.split('>').map(|shard| (shard, shard));
+            files.push((name.into(), index(shards.collect())));
         } else if name.ends_with(".json") {
             let shard = format!("set{number}-00001-of-00001.safetensors");
             files.extend([(name.into(), index(json!({name: shard}))), (shard, weights(name))]);
@@ -45,6 +46,7 @@ fn open(names: &[&str]) -> Result<Checkpoint> {
 fn the_first_of_these_opens_and_a_warning_names_the_others() {
     let stale = format!("{INDEX}>{FIRST}");
     let stale_diffusion = format!("{DIFFUSION_INDEX}>{FIRST}");
+    let overlapping = format!("{INDEX}>model.safetensors>gone.safetensors");
     let explicit = r#"config.json={"transformers_weights": "best.safetensors"}"#;
     let cases: &[&[&str]] = &[
         &["model.safetensors", INDEX, "pytorch_model.bin", "tf_model.h5"],
@@ -68,6 +70,15 @@ fn the_first_of_these_opens_and_a_warning_names_the_others() {
         &["model.safetensors", "checkpoint-500/model.safetensors="],
         &["consolidated.00.pth", "params.json={}"],
         &["model-Q4.gguf"],
+        &["adapter_model.bin", "head.safetensors", "adapter_config.json={}"],
+        &["gptq.safetensors", "pytorch_model.bin.index.json>gone.bin", TRANSFORMERS],
+        &["model.safetensors", &overlapping],
+        &["consolidated.safetensors.index.json", "adapter_model.safetensors"],
+        &[
+            "pytorch_model.bin",
+            "head.safetensors",
+            r#"config.json={"model_type": "mamba2", "limit": -Infinity}"#,
+        ],
     ];
     for names in cases {
         let checkpoint = open(names).unwrap_or_else(|error| panic!("{names:?}: {error}"));
@@ -83,6 +94,20 @@ fn the_first_of_these_opens_and_a_warning_names_the_others() {
 }
 
 #[test]
+fn a_folder_with_one_safetensors_file_that_can_be_read_opens_as_that() {
+    let pointer = "pytorch_model.bin=version https://git-lfs.github.com/spec/v1";
+    let part = format!("unet/{DIFFUSION}");
+    for (others, named) in
+        [([pointer, TRANSFORMERS], "pytorch_model.bin"), ([&part, "model_index.json={}"], "unet/")]
+    {
+        let checkpoint = open(&[&["one.safetensors"], &others[..]].concat()).unwrap();
+        assert_eq!(checkpoint.entries()[0].name(), "one.safetensors");
+        assert!(checkpoint.warnings()[0].contains(named));
+    }
+    assert_fails(open(&[pointer]), ErrorKind::Format, &["Git LFS"]);
+}
+
+#[test]
 fn a_tie_is_an_error_that_lists_the_choices() {
     let cases: &[&[&str]] = &[
         &["a.safetensors", "b.safetensors"],
@@ -91,6 +116,7 @@ fn a_tie_is_an_error_that_lists_the_choices() {
         &["model.fp16.safetensors", "model.safetensors.index.bf16.json"],
         &["a.safetensors.index.json", "b.safetensors.index.json"],
         &["Q4_K_M.gguf", "Q8_0.gguf", "last.ckpt"],
+        &["model_best.pth.tar", "optimizer_net.pth"],
     ];
     for names in cases {
         assert_fails(open(names), ErrorKind::Format, &[&["ambiguous"], *names].concat());
@@ -109,7 +135,18 @@ fn a_folder_that_does_not_open_says_what_it_holds() {
         (&["model.safetensors="], &["model.safetensors", "empty"]),
         (&[&stale, FIRST, SECOND], &["stale", FIRST, "2 of 2 shards"]),
         (&[&parts[0], &parts[1], "scheduler/config.json={}"], &[r#"one of "unet/", "vae/""#]),
-        (&[&parts[0], "lora.safetensors", "model_index.json={}"], &["unet/", "lora.safetensors"]),
+        (
+            &[&parts[0], "a.ckpt", "lora.safetensors", "model_index.json={}"],
+            &["unet/", "lora.safetensors"],
+        ),
+        (
+            &[
+                "w.safetensors.index.json>x.safetensors",
+                "w-1-of-2.safetensors",
+                "w-2-of-2.safetensors",
+            ],
+            &["stale"],
+        ),
         (&["model.safetensors", outside], &["transformers_weights", "relative path"]),
     ];
     for (names, words) in cases {

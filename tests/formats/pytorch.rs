@@ -53,6 +53,76 @@ fn keys_join_into_names_and_an_unknown_object_hides_nothing() {
 }
 
 #[test]
+fn every_tensor_in_an_object_is_listed_once_or_skipped_by_name() {
+    let names = ["w", "w.scale", "both.item", "both.ema", "both.1", "holder.x.inner"];
+    let members = names.map(|name| member(name, DType::U8, &[2]));
+    let mut saved = Saved::default();
+    let [w, scale, item, ema, argument, inner] = members.each_ref().map(|it| saved.tensor(it));
+    let with_state = [w.clone(), vec![0x88], dict(&[]), dict(&[("scale", scale)])];
+    let state = dict(&[("item", item.clone()), ("ema", ema)]);
+    let both = [
+        call("mine.Dict", &[item.clone(), argument]),
+        text("item"),
+        item.clone(),
+        b"s".into(),
+        state,
+        b"b".into(),
+    ];
+    let shared = [instance("mine.Inner", &[("inner", inner)]), b"q\x01".into()].concat();
+    saved.root = dict(&[
+        ("w", call("torch._utils._rebuild_parameter_with_state", &with_state)),
+        ("both", both.concat()),
+        ("holder", instance("mine.Holder", &[("x", shared), ("y", b"h\x01".into())])),
+        ("a.b", w),
+        ("a", dict(&[("b", item)])),
+    ]);
+    let checkpoint = open(saved.zip(false)).unwrap();
+    assert_eq!(read_all(&checkpoint).unwrap(), members);
+    assert_eq!(skipped(&checkpoint), ["both", "holder", "holder.y", "a.b"]);
+}
+
+#[test]
+fn a_long_history_is_cut_short_and_hides_no_tensor() {
+    let members = [member("w", DType::U8, &[2])];
+    let mut saved = Saved::default();
+    let step = dict(&[("loss", int(1)), ("rate", int(2))]);
+    saved.root =
+        dict(&[("history", tuple(&vec![step; 300_000])), ("w", saved.tensor(&members[0]))]);
+    let checkpoint = open(saved.legacy()).unwrap();
+    assert_has(&checkpoint, &members);
+    assert!(matches!(checkpoint.skipped(), [one] if one.reason().contains("32 MiB")));
+}
+
+#[test]
+fn views_of_one_deflated_storage_read_in_any_order() {
+    let flat = member("flat", DType::U8, &[40, 5000]);
+    let order = (0..40).chain([3, 39, 0, 20]);
+    let mut saved = Saved::default();
+    let storage = saved.storage(DType::U8, &flat.bytes);
+    let views: Vec<_> =
+        order.clone().map(|row| view(&storage, row * 5000, &[5000], &[1])).collect();
+    saved.root = tuple(&views);
+    let read = read_all(&open(saved.zip(true)).unwrap()).unwrap();
+    assert!(
+        read.into_iter().map(|it| it.bytes).eq(order.map(|row| rows(&flat, row..row + 1).bytes))
+    );
+}
+
+#[test]
+fn a_tie_is_named_after_an_entry_that_the_index_takes() {
+    let [old, new] = [1, 2].map(|len| member("x", DType::U8, &[len]));
+    let mut second = Saved::default();
+    let tensor = second.tensor(&new);
+    second.root = dict(&[("x", tensor.clone()), ("y", tensor)]);
+    let shards = [state_dict(&[old]).zip(false), second.zip(false)];
+    let server = |name: &str| Server::of(shards[usize::from(name == "1")].clone());
+    let set = Checkpoint::from_index("index", &index(json!({"x": "0", "y": "1"})), server)
+        .wait()
+        .unwrap();
+    assert_eq!(set.entry("y").unwrap().tie(), Some("y"));
+}
+
+#[test]
 fn a_bare_tensor_takes_the_stem_in_either_byte_order() {
     let tensor = member("old", DType::I16, &[5]);
     let mut saved = Saved::default();
@@ -156,6 +226,7 @@ fn depth_and_expansion_have_limits() {
         reasons.len() == 3 && reasons.zip(causes).all(|(reason, cause)| reason.contains(cause))
     );
 
+    assert_fails(of(b"c\n\n".repeat(3 << 20)), ErrorKind::Unsupported, &["objects", "512 MiB"]);
     // Each tuple holds the one before it twice.
     let doubling = [b"N", &b"2\x86".repeat(60)[..]].concat();
     assert_fails(of(doubling), ErrorKind::Unsupported, &["limit of 512 MiB"]);

@@ -52,16 +52,22 @@ fn shards_fill_in_order_and_the_index_lists_them() {
 #[test]
 fn a_save_removes_what_is_left_of_the_earlier_set_and_no_other_file() {
     let old = safetensors(&version(9));
-    let listed = json!({"a": "mine.safetensors", "b": "shared.safetensors", "c": "notes.txt", "d": "sub/x.safetensors"});
-    let others: [(_, &[u8]); 5] = [
+    let listed = json!({"a": "mine.safetensors", "b": "shared.safetensors", "c": "notes.txt", "d": "sub/x.safetensors", "e": "tower.safetensors"});
+    let others: [(_, &[u8]); 6] = [
+        ("tower.safetensors", &old),
         ("model-00007-of-00009.safetensors", &old),
         ("notes.txt", b"mine"),
         ("other.safetensors.index.json", &index(json!({"b": "shared.safetensors"}))),
         ("shared.safetensors", &old),
         ("sub/x.safetensors", &old),
     ];
-    let folder =
-        folder(&[&others[..], &[(INDEX, &index(listed)), ("mine.safetensors", &old)]].concat());
+    let folder = folder(
+        &[
+            &others[..],
+            &[(INDEX, &index(listed)), ("mine.safetensors", &safetensors(&version(9)[..1]))],
+        ]
+        .concat(),
+    );
     let path = folder.path().join("model.safetensors");
     for (value, (size, files)) in (0..).zip([(100, 5), (200, 3), (200, 3), (400, 1), (100, 5)]) {
         save(&version(value), &path, size).unwrap();
@@ -77,6 +83,32 @@ fn a_save_removes_what_is_left_of_the_earlier_set_and_no_other_file() {
     let own = Checkpoint::open(&path).unwrap();
     CheckpointWriter::new().entries(own.entries()).max_shard_size(100).save(&path).wait().unwrap();
     assert_eq!(read_all(&Checkpoint::open(&path).unwrap()).unwrap(), read_all(&own).unwrap());
+}
+
+#[test]
+fn a_save_never_replaces_the_shards_of_another_set() {
+    let folder = tempfile::tempdir().unwrap();
+    let [first, second] = ["ckpt.100", "ckpt.200"].map(|name| folder.path().join(name));
+    let save = |value, path| {
+        writer(&version(value)).max_shard_size(200).save_as(path, Format::Safetensors).wait()
+    };
+    save(1, &first).and_then(|()| save(2, &second)).unwrap();
+    let shared = index(json!({"a": "ckpt.100-00001-of-00002.safetensors"}));
+    fs::write(folder.path().join("tuned.index.json"), shared).unwrap();
+    assert_fails(save(3, &first), ErrorKind::InvalidInput, &["tuned.index.json"]);
+    assert_eq!(read_all(&Checkpoint::open(first).unwrap()).unwrap(), version(1));
+}
+
+#[cfg(unix)]
+#[test]
+fn shards_are_as_private_as_the_file_that_they_replace() {
+    use std::os::unix::fs::PermissionsExt;
+    let (folder, path) = file("model.safetensors", b"old");
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
+    save(&version(1), &path, 200).unwrap();
+    let mode =
+        |name: &String| folder.path().join(name).metadata().unwrap().permissions().mode() & 0o777;
+    assert_eq!(names_in(folder.path()).iter().map(mode).collect::<Vec<_>>(), [0o600; 3]);
 }
 
 #[test]
@@ -138,7 +170,7 @@ fn a_mutable_tensor_is_saved_and_stays_writable() {
     for step in 1..3 {
         weight.write(&[step; 4]).wait().unwrap();
         let writer = CheckpointWriter::new().tensors([("fixed", &fixed)]).max_shard_size(4);
-        writer.tensors_mut([("weight", &weight)]).save(&path).wait().unwrap();
+        writer.mutable_tensors([("weight", &weight)]).save(&path).wait().unwrap();
         let saved = read_all(&Checkpoint::open(&path).unwrap()).unwrap();
         assert_eq!(saved.iter().map(|it| &it.bytes[..]).collect::<Vec<_>>(), [[7; 4], [step; 4]]);
     }

@@ -128,5 +128,6 @@ fn a_tensor_that_its_shard_lacks_fails_only_what_needs_it() {
     assert_fails(checkpoint.load(&cpu(1 << 20)).wait(), ErrorKind::Format, &words);
     assert_fails(checkpoint.attach(&cpu(1 << 20)).wait(), ErrorKind::Format, &words);
     assert_fails(checkpoint.select(["a", "extra"]), ErrorKind::Format, &words);
+    assert!(checkpoint.warnings()[0].contains("\"extra\""));
     assert_fails(checkpoint.check_complete(), ErrorKind::Format, &words);
 }

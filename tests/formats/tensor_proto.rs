@@ -188,6 +188,6 @@ fn values_that_cross_the_readers_window_are_exact() {
 
 #[test]
 fn a_tensor_above_the_limit_is_pointed_to_safetensors() {
-    let huge = cpu().attach([0u8; 0], DType::U8, [3u64 << 30]).unwrap();
+    let huge = cpu().attach(&[0u8; 0][..], DType::U8, [3u64 << 30]).unwrap();
     assert_fails(encode(&huge).wait(), ErrorKind::Unsupported, &["2 GiB", "safetensors has none"]);
 }

@@ -104,6 +104,17 @@ def test_a_training_checkpoint_gives_its_tensors_and_runs_nothing(tmp_path, form
     assert not (tmp_path / "ran").exists()
 
 
+def test_modules_that_refer_to_one_another_are_not_walked_without_end(tmp_path):
+    model = torch.nn.Sequential(torch.nn.LSTM(2, 2), *(torch.nn.Linear(1, 1) for _ in range(20)))
+    for module in model:
+        module.siblings = list(model)
+    torch.save(model, tmp_path / "model.pt")
+    with pytest.warns(UserWarning, match="Sequential"):
+        loaded = bits(load_file(tmp_path / "model.pt"))
+    expected = bits(model.state_dict())
+    assert expected.items() <= loaded.items() and len(loaded) < 2 * len(expected)
+
+
 def test_an_archive_that_another_program_has_packed_again_reads_the_same(tmp_path, monkeypatch):
     tensors = mlp(2).state_dict()
     torch.save(tensors, saved := io.BytesIO())

@@ -1,12 +1,13 @@
 //! What `torch.save` writes: a pickle that describes tensors, and the storages that they view.
 //!
 //! Nothing in it is run or imported. `pickle` turns the opcodes into a graph of plain data, `walk`
-//! names what that holds, and `view` knows the few calls by which PyTorch rebuilds a tensor.
+//! goes through that, `catalog` names what it finds, and `view` knows the few calls by which PyTorch rebuilds a tensor.
 //!
 //! No crate is used. `pytorch-reader` gives no offsets, so its bytes cannot go straight into staging.
 //! `ztensor-compat` loses transposed and tied tensors, and `serde-pickle` has no persistent ids, by
 //! which a tensor names its storage.
 
+mod catalog;
 mod pickle;
 mod view;
 mod walk;
@@ -95,14 +96,15 @@ fn contents(member: Member) -> Result<Vec<u8>> {
 /// Five pickles, of which the last has the keys of the storages that follow, in their order.
 pub(super) fn list_legacy(blob: &Blob) -> Result<Listing> {
     let scanner = &mut Scanner::new(blob);
-    let magic = Pickle::read(scanner)?;
-    if !matches!(magic[magic.root], Node::Int(LEGACY_MAGIC)) {
+    let is_magic = |it: Pickle| matches!(it[it.root], Node::Int(LEGACY_MAGIC));
+    if !Pickle::read(scanner).map(is_magic)? {
         return Err(unsupported(
             "it is a Python pickle that PyTorch's torch.save did not write, which is not supported",
         ));
     }
-    let _version = Pickle::read(scanner)?;
-    let _system = Pickle::read(scanner)?;
+    // The form's version, and the sizes of the writer's integers.
+    Pickle::read(scanner)?;
+    Pickle::read(scanner)?;
     let pickle = Pickle::read(scanner)?;
     let keys = Pickle::read(scanner)?;
 

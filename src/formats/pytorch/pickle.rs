@@ -5,10 +5,12 @@ use std::ops::Index;
 
 use crate::formats::scanner::Scanner;
 use crate::formats::{malformed, unsupported};
-use crate::{Error, Result};
+use crate::{ByteSize, Error, MIB, Result};
 
-/// A tensor takes about 35. Each adds at most three nodes, so this also bounds the memory.
-const MAX_OPCODES: u32 = 1 << 25;
+/// About what the graph takes in memory, besides its strings. A tensor adds 2 KiB.
+const MAX_GRAPH: u64 = 512 * MIB;
+const OPCODE_COST: u64 = 16;
+const NODE_COST: u64 = 80;
 const MAX_LINE: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -59,13 +61,18 @@ impl Index<Id> for Pickle {
 impl Pickle {
     pub fn read(scanner: &mut Scanner<'_>) -> Result<Self> {
         let mut machine = Machine::default();
-        for _ in 0..MAX_OPCODES {
+        let mut opcodes = 0;
+        while opcodes * OPCODE_COST + machine.nodes.len() as u64 * NODE_COST <= MAX_GRAPH {
+            opcodes += 1;
             match scanner.array()? {
                 [b'.'] => return Ok(Self { root: machine.pop()?, nodes: machine.nodes }),
                 [opcode] => machine.step(opcode, scanner)?,
             }
         }
-        Err(unsupported(format_args!("its pickle is above the limit of {MAX_OPCODES} opcodes")))
+        Err(unsupported(format_args!(
+            "its pickle's objects are above the limit of {}",
+            ByteSize(MAX_GRAPH)
+        )))
     }
 
     pub fn ids(&self) -> impl ExactSizeIterator<Item = Id> {

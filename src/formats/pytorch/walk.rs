@@ -1,48 +1,23 @@
-//! Names the tensors in a pickle by the keys that lead to them.
+//! Finds the tensors and the plain values in a pickle's graph.
 
 use std::borrow::Cow;
-use std::collections::{HashMap, HashSet};
 
+use super::catalog::Catalog;
 use super::pickle::{Call, Id, Node, Pickle};
 use super::view::{Storages, View};
+use crate::formats::Listing;
 use crate::formats::blob::Blob;
-use crate::formats::{Format, Listing, unsupported};
-use crate::{ByteSize, ErrorKind, GIB, MIB, MetadataValue, Result};
+use crate::{MetadataValue, Result};
 
 const MAX_DEPTH: usize = 128;
-/// A pickle can share a list among many others, so a few bytes can have more names than memory
-/// holds. This bounds the time too, since a step that lists nothing has a cost.
-const MAX_LISTING: u64 = 512 * MIB;
-const STEP_COST: usize = 32;
-const NAME_COST: usize = 256;
-/// Views can repeat their storage's bytes. All together may have so many times the storages' size.
-const MAX_EXPANSION: u64 = 1024;
 /// What a module keeps in these is named as its `state_dict` names it.
 const MODULE_MEMBERS: [&str; 3] = ["_parameters", "_buffers", "_modules"];
 
 pub(super) fn list(pickle: &Pickle, storages: &Storages, file: &Blob) -> Result<Listing> {
-    let stored = storages.by_key.values().map(|storage| storage.len).sum::<u64>();
-    let mut walk = Walk {
-        pickle,
-        storages,
-        file,
-        listing: Listing::new(Format::PyTorch),
-        keys: Vec::new(),
-        is_closed: vec![false; pickle.ids().len()],
-        depth: 0,
-        firsts: HashMap::new(),
-        disputed: HashSet::new(),
-        cost: 0,
-        bytes_left: stored.saturating_mul(MAX_EXPANSION).max(GIB),
-    };
+    let catalog = Catalog::new(storages, file);
+    let mut walk = Walk { pickle, catalog, marks: vec![Mark::Open; pickle.ids().len()], depth: 0 };
     walk.visit(pickle.root, Scope::Plain)?;
-    let Walk { mut listing, disputed, .. } = walk;
-    for (key, _) in
-        listing.metadata.extract_if(.., |key, _| disputed.contains(key)).collect::<Vec<_>>()
-    {
-        listing.skip(key, "two values have this name");
-    }
-    Ok(listing)
+    Ok(walk.catalog.finish())
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,45 +26,60 @@ enum Scope {
     Plain,
     /// Within an object that is listed as skipped, only arrays are.
     Object,
+    /// Among a constructor's arguments and a module's plain attributes, which mostly repeat what is
+    /// elsewhere, only arrays that have no name yet are.
+    Aside,
+}
+
+#[derive(Clone, Copy)]
+enum Mark {
+    Open,
+    Visiting,
+    /// It has a name for each of its places in a model, but is not entered from aside again.
+    Module,
+    /// Objects refer to one another freely, and the paths through such a graph are countless. So each
+    /// is visited once.
+    Visited {
+        has_tensors: bool,
+    },
 }
 
 struct Walk<'a> {
     pickle: &'a Pickle,
-    storages: &'a Storages,
-    file: &'a Blob,
-    listing: Listing,
-    /// Those that lead to the current node.
-    keys: Vec<Cow<'a, str>>,
-    /// For each node, whether it is not to be entered: it is being visited, or has been once for all.
-    is_closed: Vec<bool>,
+    catalog: Catalog<'a>,
+    /// For each node.
+    marks: Vec<Mark>,
     depth: usize,
-    /// The first entry of each view.
-    firsts: HashMap<View<'a>, usize>,
-    disputed: HashSet<String>,
-    cost: u64,
-    bytes_left: u64,
 }
 
 impl<'a> Walk<'a> {
     fn visit(&mut self, id: Id, scope: Scope) -> Result<()> {
-        self.charge(STEP_COST)?;
-        if self.is_closed[id.0 as usize] {
-            return self
-                .skip_in(scope, "it is an object that has another name too, or contains itself");
-        } else if self.depth == MAX_DEPTH {
-            return self.skip(format!("it is nested deeper than the limit of {MAX_DEPTH}"));
+        self.catalog.steps(1)?;
+        match self.marks[id.0 as usize] {
+            Mark::Visiting => return self.skip_in(scope, "it contains itself"),
+            Mark::Visited { has_tensors } => {
+                let scope =
+                    if has_tensors && scope == Scope::Object { Scope::Plain } else { scope };
+                return self.skip_in(scope, "it is an object that is listed under another name");
+            }
+            Mark::Module if scope == Scope::Aside => return Ok(()),
+            _ if self.depth == MAX_DEPTH => {
+                return self
+                    .catalog
+                    .skip(format!("it is nested deeper than the limit of {MAX_DEPTH}"));
+            }
+            Mark::Open | Mark::Module => {}
         }
-        self.is_closed[id.0 as usize] = true;
+        self.marks[id.0 as usize] = Mark::Visiting;
         self.depth += 1;
         let pickle = self.pickle;
-        let mut stays_closed = false;
+        let mut mark = Mark::Open;
         match &pickle[id] {
             Node::None => {}
-            Node::Bool(_) | Node::Int(_) | Node::Float(_) | Node::Text(_)
-                if scope == Scope::Object => {}
             Node::Bool(_) | Node::Int(_) | Node::Float(_) | Node::Text(_) => {
-                let value = self.scalar(id)?.expect("it is one");
-                self.note(value)?;
+                if scope == Scope::Plain {
+                    self.catalog.value(1, text_len(pickle, id), || scalar(pickle, id))?;
+                }
             }
             Node::Sequence(items) => self.items(items, scope)?,
             Node::Dict(pairs) => self.pairs(pairs, scope)?,
@@ -98,36 +88,30 @@ impl<'a> Walk<'a> {
                 self.skip_in(scope, &format!("it is Python's {}", self.class(id)))?
             }
             Node::Persistent(_) => self.skip_in(scope, "it is a storage, and no tensor")?,
-            Node::Call(call) => match View::of(pickle, call) {
-                Some(view) => self.tensor(view)?,
-                None => {
-                    stays_closed = !self.container(call, scope)? && !self.object(call, scope)?
-                }
-            },
+            Node::Call(call) => mark = self.call(call, scope)?,
         }
         self.depth -= 1;
-        // Objects refer to one another freely, and the paths through such a graph are countless.
-        self.is_closed[id.0 as usize] = stays_closed;
+        self.marks[id.0 as usize] = mark;
         Ok(())
     }
 
     fn child(&mut self, key: Cow<'a, str>, id: Id, scope: Scope) -> Result<()> {
-        self.keys.push(key);
+        self.catalog.keys.push(key);
         self.visit(id, scope)?;
-        self.keys.pop();
+        self.catalog.keys.pop();
         Ok(())
     }
 
     fn items(&mut self, items: &[Id], scope: Scope) -> Result<()> {
-        if scope == Scope::Plain {
-            let scalars = items.iter().map(|&id| self.scalar(id)).collect::<Result<Option<_>>>()?;
-            if let Some(scalars) = scalars {
-                return self.note(MetadataValue::List(scalars));
-            }
+        let pickle = self.pickle;
+        if scope == Scope::Plain && items.iter().all(|&id| is_scalar(&pickle[id])) {
+            self.catalog.steps(items.len())?;
+            let text_len = items.iter().map(|&id| text_len(pickle, id)).sum();
+            let list = || MetadataValue::List(items.iter().map(|&id| scalar(pickle, id)).collect());
+            return self.catalog.value(items.len(), text_len, list);
         }
-        (0..)
-            .zip(items)
-            .try_for_each(|(index, &id)| self.child(format!("{index}").into(), id, scope))
+        let mut items = items.iter().enumerate();
+        items.try_for_each(|(index, &id)| self.child(index.to_string().into(), id, scope))
     }
 
     fn pairs(&mut self, pairs: &[Id], scope: Scope) -> Result<()> {
@@ -147,24 +131,34 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// Visits a call that makes one of Python's containers, and says whether it is one.
-    fn container(&mut self, call: &Call, scope: Scope) -> Result<bool> {
+    fn call(&mut self, call: &Call, scope: Scope) -> Result<Mark> {
         let pickle = self.pickle;
+        let inside = if scope == Scope::Plain { Scope::Object } else { scope };
         let arguments = pickle.sequence(call.arguments).unwrap_or_default();
-        match (pickle.global(call.callable), arguments) {
-            (Some(("collections", "OrderedDict" | "defaultdict")), _) => {
+        let function = pickle.global(call.callable);
+        // A tensor can have attributes, such as the scale of a quantised weight.
+        let state = call.state.or(match (function, arguments) {
+            (
+                Some((_, "_rebuild_parameter_with_state" | "_rebuild_from_type_v2")),
+                &[.., state],
+            ) => Some(state),
+            _ => None,
+        });
+        match (View::of(pickle, call), function, arguments) {
+            (Some(Ok(view)), ..) if scope == Scope::Aside && self.catalog.has(&view) => {}
+            (Some(view), ..) => self.catalog.tensor(view)?,
+            (_, Some(("collections", "OrderedDict" | "defaultdict")), _) => {
                 // Python 2 passes the items as an argument.
                 for &pair in
                     arguments.first().and_then(|&id| pickle.sequence(id)).unwrap_or_default()
                 {
-                    self.charge(STEP_COST)?;
+                    self.catalog.steps(1)?;
                     self.pairs(pickle.sequence(pair).unwrap_or_default(), scope)?;
                 }
                 self.pairs(&call.pairs, scope)?;
-                // A `state_dict` has its modules' versions here.
-                call.state.map_or(Ok(()), |state| self.visit(state, Scope::Object))?;
             }
             (
+                _,
                 Some(
                     ("builtins" | "__builtin__", "set" | "frozenset")
                     | ("torch", "Size")
@@ -172,134 +166,79 @@ impl<'a> Walk<'a> {
                 ),
                 &[contents, ..],
             ) => self.visit(contents, scope)?,
-            _ => return Ok(false),
-        }
-        Ok(true)
-    }
-
-    /// Lists an object as skipped, and finds the tensors in it. Says whether it is a module, which
-    /// has a name for each of its places in a model.
-    fn object(&mut self, call: &Call, scope: Scope) -> Result<bool> {
-        let pickle = self.pickle;
-        if scope == Scope::Plain {
-            let class = self.class(call.callable);
-            self.skip(format!("it would be made by {class}, so only tensors in it are read"))?;
-        }
-        let mut is_module = false;
-        // Many classes save their contents in two of these ways.
-        if !call.pairs.is_empty() || !call.items.is_empty() {
-            self.pairs(&call.pairs, Scope::Object)?;
-            self.items(&call.items, Scope::Object)?;
-        } else if let Some(state) = call.state.or_else(|| subclass_state(pickle, call)) {
-            let is_dict = |id: &Id| matches!(pickle[*id], Node::Dict(_) | Node::None);
-            // The second has the attributes that are kept in slots.
-            let dicts = pickle.sequence(state).filter(|it| it.len() == 2 && it.iter().all(is_dict));
-            for &state in dicts.unwrap_or(&[state]) {
-                match &pickle[state] {
-                    Node::Dict(pairs) => is_module |= self.attributes(pairs)?,
-                    _ => self.child("state".into(), state, Scope::Object)?,
+            _ => {
+                if scope == Scope::Plain {
+                    let class = self.class(match (function, arguments) {
+                        (Some((_, "_rebuild_from_type_v2")), &[_, class, ..]) => class,
+                        (Some((_, "_reconstructor")), &[class, ..]) => class,
+                        _ => call.callable,
+                    });
+                    self.catalog.skip(format!(
+                        "it is an object of {class}; any tensors in it are read under their own names"
+                    ))?;
                 }
+                let before = self.catalog.tensor_count();
+                self.pairs(&call.pairs, inside)?;
+                self.items(&call.items, inside)?;
+                let is_module = self.state(state, inside)?;
+                self.items(arguments, Scope::Aside)?;
+                let has_tensors = self.catalog.tensor_count() > before;
+                return Ok(if is_module { Mark::Module } else { Mark::Visited { has_tensors } });
             }
-        } else if let Some(arguments) = pickle.sequence(call.arguments) {
-            self.items(arguments, Scope::Object)?;
         }
-        Ok(is_module)
+        self.state(state, inside).map(|_| Mark::Open)
     }
 
-    /// Says whether they are a module's.
-    fn attributes(&mut self, pairs: &[Id]) -> Result<bool> {
+    /// Visits an object's attributes, and says whether they are a module's.
+    fn state(&mut self, state: Option<Id>, scope: Scope) -> Result<bool> {
+        let pickle = self.pickle;
+        let is_dict = |id: &Id| matches!(pickle[*id], Node::Dict(_) | Node::None);
+        // The second has the attributes that are kept in slots.
+        let dicts = state.and_then(|id| pickle.sequence(id));
+        let dicts = dicts.filter(|both| both.len() == 2 && both.iter().all(is_dict));
         let mut is_module = false;
-        for pair @ &[key, id] in pairs.as_chunks().0 {
-            if self.pickle.text(key).is_some_and(|key| MODULE_MEMBERS.contains(&key)) {
+        for &state in dicts.unwrap_or(state.as_slice()) {
+            let Node::Dict(pairs) = &pickle[state] else {
+                self.child("state".into(), state, scope)?;
+                continue;
+            };
+            let pairs = pairs.as_chunks().0;
+            let is_member = |key| pickle.text(key).is_some_and(|key| MODULE_MEMBERS.contains(&key));
+            for &[_, members] in pairs.iter().filter(|&&[key, _]| is_member(key)) {
                 is_module = true;
-                self.visit(id, Scope::Object)?;
-            } else {
-                self.pairs(pair, Scope::Object)?;
+                self.visit(members, scope)?;
+            }
+            for (index, &[key, id]) in pairs.iter().enumerate().filter(|(_, it)| !is_member(it[0]))
+            {
+                self.child(self.key(key, index), id, if is_module { Scope::Aside } else { scope })?;
             }
         }
         Ok(is_module)
-    }
-
-    fn tensor(&mut self, view: Result<View<'a>>) -> Result<()> {
-        let name = self.name()?;
-        let entry =
-            view.and_then(|view| Ok((view.entry(name.clone(), self.storages, self.file)?, view)));
-        let (mut entry, view) = match entry {
-            Err(error) if error.kind() == ErrorKind::Unsupported => {
-                return self.skip(error.to_string());
-            }
-            entry => entry.map_err(|error| error.context(format_args!("tensor {name:?}")))?,
-        };
-        let Some(left) = self.bytes_left.checked_sub(entry.byte_len()) else {
-            return self.skip(format!(
-                "with it, the views are above the limit of {MAX_EXPANSION} times their storages' size"
-            ));
-        };
-        self.bytes_left = left;
-        let entries = &mut self.listing.entries;
-        let first = *self.firsts.entry(view).or_insert(entries.len());
-        if let Some(first) = entries.get_mut(first) {
-            entry.tie = Some(first.tie.get_or_insert_with(|| first.name.as_str().into()).clone());
-        }
-        entries.push(entry);
-        self.charge(STEP_COST * self.listing.entries.last().map_or(0, |it| it.shape.rank()))
-    }
-
-    fn scalar(&mut self, id: Id) -> Result<Option<MetadataValue>> {
-        self.charge(STEP_COST + self.pickle.text(id).map_or(0, str::len))?;
-        Ok(Some(match &self.pickle[id] {
-            Node::Bool(value) => MetadataValue::Bool(*value),
-            Node::Int(value) => MetadataValue::Int(*value),
-            Node::Float(value) => MetadataValue::Float(*value),
-            Node::Text(text) => MetadataValue::Text(text.to_string()),
-            _ => return Ok(None),
-        }))
-    }
-
-    fn note(&mut self, value: MetadataValue) -> Result<()> {
-        let name = self.name()?;
-        if self.listing.metadata.insert(name.clone(), value).is_some() {
-            self.disputed.insert(name);
-        }
-        Ok(())
     }
 
     fn skip_in(&mut self, scope: Scope, reason: &str) -> Result<()> {
-        if scope == Scope::Plain { self.skip(reason.into()) } else { Ok(()) }
-    }
-
-    fn skip(&mut self, reason: String) -> Result<()> {
-        let name = self.name()?;
-        self.listing.skip(name, reason);
-        Ok(())
-    }
-
-    fn name(&mut self) -> Result<String> {
-        self.charge(
-            self.keys.iter().fold(NAME_COST, |all, key| all.saturating_add(key.len() + 1)),
-        )?;
-        Ok(if self.keys.is_empty() { self.file.stem() } else { self.keys.join(".") })
+        if scope == Scope::Plain { self.catalog.skip(reason) } else { Ok(()) }
     }
 
     fn class(&self, id: Id) -> String {
         let global = self.pickle.global(id);
         global.map_or("a class".into(), |(module, name)| format!("`{module:.64}.{name:.64}`"))
     }
-
-    fn charge(&mut self, cost: usize) -> Result<()> {
-        self.cost += cost as u64;
-        if self.cost <= MAX_LISTING {
-            return Ok(());
-        }
-        let limit = ByteSize(MAX_LISTING);
-        Err(unsupported(format_args!("the list of what it holds is above the limit of {limit}")))
-    }
 }
 
-/// The attributes of a tensor's subclass, which for a quantised weight are its inner tensors.
-fn subclass_state(pickle: &Pickle, call: &Call) -> Option<Id> {
-    match (pickle.global(call.callable)?, pickle.sequence(call.arguments)?) {
-        (("torch._tensor", "_rebuild_from_type_v2"), &[.., state]) => Some(state),
-        _ => None,
+fn is_scalar(node: &Node) -> bool {
+    matches!(node, Node::Bool(_) | Node::Int(_) | Node::Float(_) | Node::Text(_))
+}
+
+fn text_len(pickle: &Pickle, id: Id) -> u64 {
+    pickle.text(id).map_or(0, |text| text.len() as u64)
+}
+
+fn scalar(pickle: &Pickle, id: Id) -> MetadataValue {
+    match &pickle[id] {
+        Node::Bool(value) => MetadataValue::Bool(*value),
+        Node::Int(value) => MetadataValue::Int(*value),
+        Node::Float(value) => MetadataValue::Float(*value),
+        _ => MetadataValue::Text(pickle.text(id).unwrap_or_default().into()),
     }
 }

@@ -10,9 +10,9 @@ use super::index::{is_plain_relative, read_json};
 use super::names::{INDEX, Kind, ShardName, indexed_by, names_in};
 use super::some_of;
 use super::survey::{Form, Set, sets_in};
+use crate::Result;
 use crate::formats::blob::Blob;
 use crate::formats::{Listing, malformed, sniff, unsupported};
-use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Library {
@@ -38,18 +38,20 @@ const CONVENTIONS: &[(Library, &str, &str, bool)] = &[
 /// Sets of an earlier tier are taken before any of a later one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Tier {
-    /// What the library that wrote `config.json` looks for.
+    /// What the library that wrote the configuration looks for.
     Configured,
     Conventional,
     /// As `model.fp16.safetensors` is.
     Variant,
-    Adapter,
     /// An index of another name, and the one file that has replaced its set.
     Indexed,
+    Adapter,
     Safetensors,
     /// Without a configuration, no library would prefer it to safetensors.
     ConventionalPickle,
     Other,
+    /// A pickle that cannot open, as when only the safetensors files were downloaded.
+    Absent,
     Foreign,
 }
 
@@ -73,8 +75,9 @@ impl Config {
     /// Any program may have written it, so one that cannot be read says nothing.
     fn of(folder: &Path) -> Self {
         let json = Blob::open(&folder.join("config.json")).and_then(|blob| read_json(&blob));
-        let parse = |json: Vec<u8>| serde_json::from_slice(sniff::without_bom(&json)).ok();
-        json.ok().and_then(parse).unwrap_or_default()
+        let text = String::from_utf8_lossy(sniff::without_bom(json.as_deref().unwrap_or_default()));
+        // Python writes these numbers, which JSON does not have.
+        serde_json::from_str(&text.replace("Infinity", "0").replace("NaN", "0")).unwrap_or_default()
     }
 
     fn library(&self) -> Option<Library> {
@@ -88,6 +91,9 @@ impl Config {
 pub fn list_folder(folder: &Path, list_file: fn(&Path) -> Result<Listing>) -> Result<Listing> {
     let sets = sets_in(folder)?;
     let config = Config::of(folder);
+    let is_pipeline = folder.join("model_index.json").exists() && config.library().is_none();
+    let peft = folder.join("adapter_config.json").exists().then_some(Library::Peft);
+    let parts = if is_pipeline || sets.is_empty() { subfolders(folder) } else { Vec::new() };
     let file = match &config.transformers_weights {
         Some(file) if is_plain_relative(file) => file.as_ref(),
         Some(file) => {
@@ -95,10 +101,17 @@ pub fn list_folder(folder: &Path, list_file: fn(&Path) -> Result<Listing>) -> Re
                 "config.json's transformers_weights, {file:?}, is refused: it must be a relative path without `..`"
             )));
         }
-        None => choose(folder, &sets, config.library())?.file.as_os_str(),
+        None if !parts.is_empty() && sets.len() != 1 => {
+            return Err(malformed(format_args!(
+                "the folder holds its models in other folders, as a pipeline does: name one of {}",
+                some_of(parts.into_iter().chain(sets.iter().map(Set::to_string)))
+            )));
+        }
+        None => choose(folder, &sets, config.library().or(peft))?.file.as_os_str(),
     };
     let mut listing = list_file(&folder.join(file)).map_err(|it| it.context(file.display()))?;
-    let others: Vec<_> = sets.iter().filter(|set| set.file != file).collect();
+    let others: Vec<_> =
+        sets.iter().filter(|set| set.file != file).map(Set::to_string).chain(parts).collect();
     if !others.is_empty() {
         let others = some_of(others);
         listing
@@ -109,21 +122,23 @@ pub fn list_folder(folder: &Path, list_file: fn(&Path) -> Result<Listing>) -> Re
 }
 
 fn choose<'a>(folder: &Path, sets: &'a [Set], library: Option<Library>) -> Result<&'a Set> {
-    let is_pipeline = folder.join("model_index.json").exists() && library.is_none();
-    if let Some(error) =
-        (is_pipeline || sets.is_empty()).then(|| in_subfolders(folder, sets)).flatten()
-    {
-        return Err(error);
-    }
     let indexed = sets.iter().filter_map(|set| indexed_by(set.file.to_str()?)).collect();
     let mut ranked: Vec<_> = sets.iter().map(|set| (rank(set, library, &indexed), set)).collect();
+    for (rank, set) in &mut ranked {
+        if set.kind == Kind::PyTorch && !can_open(folder, set) {
+            rank.tier = Tier::Absent;
+        }
+    }
     ranked.sort_by(|a, b| a.0.cmp(&b.0));
     // A save that replaced shards with one file has often left their index behind.
     let is_left_over = |set: &Set| {
         !set.listed().is_empty() && !set.listed().iter().any(|shard| folder.join(shard).exists())
     };
     if let [(first, index), (second, file), ..] = &ranked[..]
-        && (first.model == second.model && is_left_over(index) && file.kind == index.kind)
+        && (first.model == second.model
+            && is_left_over(index)
+            && matches!(file.form, Form::File)
+            && file.kind == index.kind)
     {
         ranked.remove(0);
     }
@@ -186,15 +201,20 @@ fn rank(set: &Set, configured: Option<Library>, indexed: &HashSet<String>) -> Ra
     Rank { tier, model: (Some(library), variant.into()), order }
 }
 
-/// The error for a folder whose models lie one level down, as a pipeline's do.
-fn in_subfolders(folder: &Path, own: &[Set]) -> Option<Error> {
-    let mut names = names_in(folder).ok()?;
+/// Whether PyTorch's files can be read, and this set has one, rather than none or a Git LFS pointer.
+fn can_open(folder: &Path, set: &Set) -> bool {
+    let is_there = |file: &Path| {
+        let head = Blob::open(&folder.join(file)).and_then(|blob| blob.read(0..sniff::HEAD));
+        head.and_then(|head| sniff::identify(&head)).is_ok()
+    };
+    let mut files = set.listed().iter().map(Path::new);
+    cfg!(feature = "pytorch")
+        && if set.is_index() { files.any(is_there) } else { is_there(set.file.as_ref()) }
+}
+
+/// Those that hold weights, as a pipeline's do.
+fn subfolders(folder: &Path) -> Vec<String> {
+    let mut names = names_in(folder).unwrap_or_default();
     names.retain(|name| sets_in(&folder.join(name)).is_ok_and(|sets| !sets.is_empty()));
-    let folders = names.iter().map(|name| format!("{:?}", format!("{}/", name.display())));
-    (!names.is_empty()).then(|| {
-        malformed(format_args!(
-            "the folder holds its models in other folders, as a pipeline does: name one of {}",
-            some_of(folders.chain(own.iter().map(Set::to_string)))
-        ))
-    })
+    names.iter().map(|name| format!("{:?}", format!("{}/", name.display()))).collect()
 }

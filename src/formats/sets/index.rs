@@ -6,13 +6,13 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::survey::{Form, sets_in};
-use super::{Texts, missing_shard, some_of};
+use super::{ShardName, Texts, missing_shard, some_of};
 use crate::formats::blob::Blob;
 use crate::formats::sniff::{self, MAX_SAFETENSORS_HEADER};
-use crate::formats::{CUT_OFF, Format, Listing, RangeReader, Skipped, invalid, malformed, remote};
+use crate::formats::{
+    CUT_OFF, Entry, Format, Listing, RangeReader, Skipped, invalid, malformed, opening, remote,
+};
 use crate::{Error, ErrorKind, Result};
-
-type ListShard = fn(&Blob) -> Result<Listing>;
 
 const MAX_INDEX: u64 = MAX_SAFETENSORS_HEADER;
 /// How much of a document that is no index its error shows.
@@ -30,16 +30,16 @@ pub struct Index {
     shard_of: BTreeMap<String, String>,
     shards: BTreeSet<String>,
     /// The other files of a save that was cut short.
-    pending: Vec<String>,
+    pub pending: Vec<String>,
 }
 
 /// `path` is where `blob` is.
-pub fn list_index(blob: &Blob, path: Option<&Path>, list: ListShard) -> Result<Listing> {
+pub fn list_index(blob: &Blob, path: Option<&Path>) -> Result<Listing> {
     let index = Index::parse(&read_json(blob)?)?;
     let path = path.ok_or_else(|| {
         invalid("it is the index of a sharded set, which `Checkpoint::from_index` opens")
     })?;
-    let listing = index.list_files(path.parent().unwrap_or(path), list);
+    let listing = index.list_files(path.parent().unwrap_or(path));
     // A save replaces the index before any shard, so if it is still there, they are all its own.
     if !blob.is_in_place() {
         return Err(Error::new(ErrorKind::Io, "the set was replaced while it was being opened"));
@@ -77,20 +77,27 @@ impl Index {
         Ok(Self { shard_of, shards, pending })
     }
 
-    /// All that belong to its set.
-    pub fn files(self) -> impl Iterator<Item = String> {
-        let names = self.shards.into_iter().chain(self.pending);
-        names.map(|name| name.trim_start_matches("./").into())
+    pub fn shards(&self) -> impl Iterator<Item = String> {
+        self.shards.iter().map(|name| name.trim_start_matches("./").into())
     }
 
-    fn list_files(&self, folder: &Path, list: ListShard) -> Result<Listing> {
+    /// Whether a shard holds nothing but what this takes from it, or is numbered as only shards are.
+    pub fn takes_all_of(&self, folder: &Path, shard: &str) -> bool {
+        let is_taken = |entry: &Entry| self.shard_of.get(&entry.name).is_some_and(|it| it == shard);
+        let listing =
+            || Blob::open(&folder.join(shard)).and_then(|blob| opening::list_shard(&blob));
+        ShardName::parse(shard).is_some()
+            || listing().is_ok_and(|it| it.entries.iter().all(is_taken))
+    }
+
+    fn list_files(&self, folder: &Path) -> Result<Listing> {
         let is_missing = |shard: &&String| matches!(folder.join(shard).try_exists(), Ok(false));
         if let missing @ [first, ..] =
             &self.shards.iter().filter(is_missing).collect::<Vec<_>>()[..]
         {
             return Err(self.explain_missing(folder, first, missing.len()));
         }
-        let open = |shard| list(&Blob::open_shard(&folder.join(shard))?);
+        let open = |shard| opening::list_shard(&Blob::open_shard(&folder.join(shard))?);
         let listings = self.shards.iter().map(|shard| open(shard).map_err(in_shard(shard)));
         Ok(self.join(listings.collect::<Result<_>>()?))
     }
@@ -123,11 +130,10 @@ impl Index {
     pub async fn list_remote<R: RangeReader>(
         self,
         mut reader_for: impl FnMut(&str) -> R,
-        list: ListShard,
     ) -> Result<Listing> {
         let mut listings = Vec::new();
         for shard in &self.shards {
-            let listing = remote::list(shard, reader_for(shard), list).await;
+            let listing = remote::list(shard, reader_for(shard), opening::list_shard).await;
             listings.push(listing.map_err(in_shard(shard))?);
         }
         Ok(self.join(listings))
@@ -169,6 +175,10 @@ impl Index {
                 "the index puts tensor {name:?} in {shard:?}, which lacks it: they are likely of different versions"
             );
             joined.missing.push(Skipped { name: name.clone(), reason });
+        }
+        if let Some(first) = joined.missing.first() {
+            let count = joined.missing.len();
+            joined.warnings.push(format!("{} (missing tensors: {count})", first.reason));
         }
         joined.skipped.extend(unreadable);
         joined

@@ -24,6 +24,7 @@ const EXTENSIONS: &[(&str, Kind)] = &[
     ("pt", Kind::PyTorch),
     ("pth", Kind::PyTorch),
     ("ckpt", Kind::PyTorch),
+    ("th", Kind::PyTorch),
     ("gguf", Kind::Gguf),
     ("h5", Kind::Foreign),
     ("msgpack", Kind::Foreign),
@@ -39,9 +40,11 @@ pub(super) fn kind_of(name: &str) -> Option<Kind> {
     let name = name.to_lowercase();
     let indexed = indexed_by(&name);
     let file = indexed.as_deref().unwrap_or(&name);
-    let extension = file.rsplit_once('.').map(|(_, extension)| extension);
-    match EXTENSIONS.iter().find(|(known, _)| Some(*known) == extension) {
-        Some((_, Kind::PyTorch)) if TRAINING_STATE.iter().any(|it| name.starts_with(it)) => None,
+    // PyTorch's own examples save as `model_best.pth.tar`, which is no archive.
+    let (stem, extension) = file.trim_end_matches(".tar").rsplit_once('.').unwrap_or_default();
+    let unnumbered = stem.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_');
+    match EXTENSIONS.iter().find(|(known, _)| *known == extension) {
+        Some((_, Kind::PyTorch)) if TRAINING_STATE.contains(&unnumbered) => None,
         Some(&(_, kind)) => Some(kind),
         None => indexed.map(|_| Kind::Safetensors),
     }

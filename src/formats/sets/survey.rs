@@ -36,13 +36,18 @@ pub(super) fn sets_in(folder: &Path) -> Result<Vec<Set>> {
         let name = file.to_string_lossy().into_owned();
         let Some(kind) = kind_of(&name).filter(|_| !folder.join(&file).is_dir()) else { continue };
         if indexed_by(&name).is_some() {
-            let shards = Index::open(&folder.join(&file)).map(|index| index.files().collect());
+            let shards = Index::open(&folder.join(&file)).map(|index| index.shards().collect());
             sets.push(Set { file, kind, form: Form::Index { shards: shards.unwrap_or_default() } });
         } else {
             files.push((name, Set { file, kind, form: Form::File }));
         }
     }
-    let listed: HashSet<_> = sets.iter().flat_map(Set::listed).cloned().collect();
+    // transformers opens this file alone, though an index may make it one shard of several.
+    let is_shard =
+        |name: &&String, set: &Set| *name != "model.safetensors" || set.listed().len() == 1;
+    let listed =
+        sets.iter().flat_map(|set| set.listed().iter().filter(move |it| is_shard(it, set)));
+    let listed: HashSet<_> = listed.cloned().collect();
     let (names, files): (Vec<_>, Vec<_>) = files.into_iter().unzip();
     let mut numbered = BTreeMap::new();
     for (name, mut set) in names.iter().zip(files) {

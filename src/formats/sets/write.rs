@@ -7,7 +7,7 @@
 //! have to be renamed, and the interim index is refused meanwhile.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
+use std::fs::{self, Permissions};
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -37,7 +37,8 @@ pub async fn save(
     };
     let total_size = tensors.iter().map(Outgoing::size).sum();
     let shards = split(tensors, max_size);
-    let stem = name.rsplit_once('.').map_or(name, |(stem, _)| stem);
+    let stem = name.rsplit_once('.').filter(|(_, it)| it.eq_ignore_ascii_case(EXTENSION));
+    let stem = stem.map_or(name, |(stem, _)| stem);
     let names: Vec<_> = match shards.len() as u32 {
         1 => vec![name.to_owned()],
         count => ShardName { stem, count, extension: EXTENSION, digits: 5 }.all().collect(),
@@ -51,22 +52,23 @@ pub async fn save(
         return Err(invalid(format_args!("an index cannot list a shard named {:?}", names[0])));
     }
     fs::create_dir_all(folder).map_err(io_failed)?;
-    for target in names.iter().map(|name| folder.join(name)).chain([path.clone(), index.clone()]) {
-        atomic::permissions_of(&target).map_err(|it| io_failed(it).context(target.display()))?;
+    let old = earlier_files(folder, &index, name, &names)?;
+    let mut permissions = None;
+    for target in names.iter().map(|name| folder.join(name)).chain([index.clone(), path.clone()]) {
+        let own = atomic::permissions_of(&target);
+        permissions = own.map_err(|it| io_failed(it).context(target.display()))?.or(permissions);
     }
 
     let mut files = Vec::new();
     for (shard, name) in shards.into_iter().zip(&names) {
-        let mut file = AtomicFile::create(&folder.join(name)).map_err(io_failed)?;
+        let file = AtomicFile::create_part(&folder.join(name), path, permissions.clone());
+        let mut file = file.map_err(io_failed)?;
         safetensors::write(shard, metadata, pump, &mut file).await?;
         files.push(file.finish().map_err(io_failed)?);
     }
-    let mut old = earlier_shards(folder, &index)?;
-    old.insert(name.to_owned());
-    old.retain(|name| !names.contains(name));
-    Commit { folder, index: &index, names, shard_of, total_size, old }
-        .run(name, files)
-        .map_err(io_failed)
+    let commit =
+        Commit { path, folder, index: &index, names, shard_of, total_size, old, permissions };
+    commit.run(files).and_then(|()| atomic::sweep(path)).map_err(io_failed)
 }
 
 /// A plain save removes nothing, so it can leave an index that some libraries would prefer.
@@ -93,21 +95,38 @@ fn split(tensors: Vec<Outgoing<'_>>, max_size: u64) -> Vec<Vec<Outgoing<'_>>> {
     shards
 }
 
-/// The safetensors files in the folder that this index lists, and no other index does.
-fn earlier_shards(folder: &Path, index: &Path) -> Result<BTreeSet<String>> {
-    let Ok(old) = Index::open(index) else { return Ok(BTreeSet::new()) };
-    let is_shard = |name: &str| name.ends_with(EXTENSION) || name.starts_with(atomic::HIDDEN);
-    let is_own = |name: &String| !name.contains(['/', '\\']) && is_shard(name);
-    let mut shards: BTreeSet<_> = old.files().filter(is_own).collect();
+/// What is to go once the `new` files are in place: the `single` file, and the safetensors files in the
+/// folder that this index lists and no other does.
+fn earlier_files(
+    folder: &Path,
+    index: &Path,
+    single: &str,
+    new: &[String],
+) -> Result<BTreeSet<String>> {
+    let listed = Index::open(index).map(|old| {
+        let own = old.shards().filter(|shard| old.takes_all_of(folder, shard));
+        own.chain(old.pending.clone()).collect()
+    });
+    let mut old: BTreeSet<String> = listed.unwrap_or_default();
+    old.retain(|name| !name.contains(['/', '\\']) && name.ends_with(EXTENSION));
+    old.insert(single.into());
+    let replaced: BTreeSet<_> = new.iter().map(|name| &**name).chain([single]).collect();
     for other in sets_in(folder)?.iter().filter(|set| Some(&*set.file) != index.file_name()) {
         for name in other.listed() {
-            shards.remove(name);
+            if replaced.contains(&**name) && folder.join(name).exists() {
+                return Err(invalid(format_args!(
+                    "it would replace {name:?}, which {other} lists too"
+                )));
+            }
+            old.remove(name);
         }
     }
-    Ok(shards)
+    new.iter().for_each(|name| _ = old.remove(name));
+    Ok(old)
 }
 
 struct Commit<'a> {
+    path: &'a Path,
     folder: &'a Path,
     index: &'a Path,
     /// The lasting names of the new files.
@@ -116,14 +135,14 @@ struct Commit<'a> {
     total_size: u64,
     /// The files of the earlier set that none of the new ones replaces.
     old: BTreeSet<String>,
+    permissions: Option<Permissions>,
 }
 
 impl Commit<'_> {
-    fn run(&self, single: &str, mut files: Vec<Finished>) -> io::Result<()> {
-        if files.len() == 1 {
-            files.remove(0).commit()?;
-            remove(self.index)?;
-            return self.remove_old();
+    fn run(&self, mut files: Vec<Finished>) -> io::Result<()> {
+        let is_single = files.len() == 1;
+        if is_single && !self.index.exists() {
+            return files.remove(0).commit();
         }
         let mut parts = files.into_iter().map(Finished::named).collect::<io::Result<Vec<_>>>()?;
         let temporary = parts.iter().filter_map(|part| part.file_name()?.to_str());
@@ -135,26 +154,24 @@ impl Commit<'_> {
         parts.iter_mut().for_each(|part| part.disable_cleanup(true));
 
         // transformers would prefer it, and it is the old set for as long as it is there.
-        remove(&self.folder.join(single))?;
+        remove(self.path)?;
         for (part, name) in parts.iter().zip(&self.names) {
-            atomic::link_or_rename(part, &self.folder.join(name))?;
+            atomic::link_or_rename(part, &self.folder.join(name), self.path)?;
         }
-        self.remove_old()?;
+        self.old.iter().try_for_each(|name| remove(&self.folder.join(name)))?;
         atomic::sync_folder(self.folder);
-        self.write_index(&self.names, json!({"total_size": self.total_size}))?;
-        parts.iter().try_for_each(|part| remove(part))
+        match is_single {
+            true => remove(self.index),
+            false => self.write_index(&self.names, json!({"total_size": self.total_size})),
+        }
     }
 
     fn write_index(&self, names: &[String], metadata: serde_json::Value) -> io::Result<()> {
         let shards = self.shard_of.iter().map(|(tensor, &number)| (tensor, &names[number]));
         let index = json!({"metadata": metadata, "weight_map": shards.collect::<BTreeMap<_, _>>()});
-        let mut file = AtomicFile::create(self.index)?;
+        let mut file = AtomicFile::create_part(self.index, self.path, self.permissions.clone())?;
         writeln!(file, "{index:#}")?;
         file.finish()?.commit()
-    }
-
-    fn remove_old(&self) -> io::Result<()> {
-        self.old.iter().try_for_each(|name| remove(&self.folder.join(name)))
     }
 }
 

@@ -9,6 +9,7 @@ use flate2::Crc;
 use flate2::bufread::DeflateDecoder;
 use futures_lite::future::yield_now;
 use rawzip::{RangeReader, ReaderAt};
+use tensorferry_core::__private::ForkSafeMutex;
 
 use crate::backend::BoxFuture;
 use crate::formats::blob::Blob;
@@ -23,6 +24,8 @@ const MAX_RATIO: u64 = 1032;
 const STEP: u64 = MIB;
 const READ_AHEAD: u64 = 64 * KIB;
 
+type Inflater = DeflateDecoder<BufReader<RangeReader<Blob>>>;
+
 pub(in crate::formats) struct Member {
     pub archive: Blob,
     /// Where it lies in the archive.
@@ -33,6 +36,8 @@ pub(in crate::formats) struct Member {
     pub crc: u32,
     /// The archive cannot change, so one check holds for every later read.
     pub is_verified: AtomicBool,
+    /// Where the last reader stopped. Many tensors can be views of one member, one after another.
+    pub paused: ForkSafeMutex<Option<(u64, Inflater)>>,
 }
 
 impl Member {
@@ -72,10 +77,12 @@ impl Buffered for Member {
 /// Goes through a member from its start.
 pub(in crate::formats) struct Reading {
     member: Arc<Member>,
-    inflater: Option<DeflateDecoder<BufReader<RangeReader<Blob>>>>,
+    inflater: Option<Inflater>,
     position: u64,
     crc: Crc,
     skipped: Vec<u8>,
+    /// Then the inflater is anywhere.
+    has_failed: bool,
 }
 
 impl Reading {
@@ -85,13 +92,23 @@ impl Reading {
             let capacity = deflated.remaining().min(READ_AHEAD) as usize;
             DeflateDecoder::new(BufReader::with_capacity(capacity, deflated))
         });
-        Self { member, inflater, position: 0, crc: Crc::new(), skipped: Vec::new() }
+        Self {
+            member,
+            inflater,
+            position: 0,
+            crc: Crc::new(),
+            skipped: Vec::new(),
+            has_failed: false,
+        }
     }
 
     /// Fills `buffer` with the next bytes, which are within the member's size.
     pub fn take(&mut self, buffer: &mut [u8]) -> Result<()> {
         match &mut self.inflater {
-            Some(inflater) => inflater.read_exact(buffer).map_err(unreadable)?,
+            Some(inflater) => inflater
+                .read_exact(buffer)
+                .inspect_err(|_| self.has_failed = true)
+                .map_err(unreadable)?,
             None => self.read_stored(self.position, buffer)?,
         }
         self.crc.update(buffer);
@@ -114,6 +131,17 @@ impl Reading {
     }
 }
 
+impl Drop for Reading {
+    fn drop(&mut self) {
+        // The next reader has no CRC-32 of what came before, so that must be checked already.
+        let is_verified = self.member.is_verified.load(Ordering::Relaxed);
+        let is_midway = (1..self.member.size).contains(&self.position) && !self.has_failed;
+        if let Some(inflater) = self.inflater.take().filter(|_| is_verified && is_midway) {
+            *self.member.paused.lock() = Some((self.position, inflater));
+        }
+    }
+}
+
 impl Cursor for Reading {
     fn read<'a>(&'a mut self, offset: u64, buffer: &'a mut [u8]) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
@@ -123,6 +151,11 @@ impl Cursor for Reading {
             }
             if self.inflater.is_none() && self.member.is_verified.load(Ordering::Relaxed) {
                 return self.read_stored(offset, buffer);
+            }
+            let is_nearer = |(at, _): &mut (u64, _)| (self.position + 1..=offset).contains(at);
+            if let Some((position, inflater)) = self.member.paused.lock().take_if(is_nearer) {
+                self.position = position;
+                self.inflater = Some(inflater);
             }
             self.skip_to(offset).await?;
             for step in buffer.chunks_mut(STEP as usize) {

@@ -117,6 +117,7 @@ impl Directory {
             size: record.place.uncompressed_size_hint(),
             crc: record.crc,
             is_verified: false.into(),
+            paused: Default::default(),
         })
     }
 }

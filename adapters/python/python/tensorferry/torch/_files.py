@@ -26,6 +26,8 @@ from ._offloaded import Offloaded
 from ._progress import with_progress
 
 WORD = 4
+# How many skipped members a warning names.
+SHOWN = 20
 
 
 @functools.cache
@@ -149,8 +151,9 @@ class safe_open:
         """Names that PyTorch saved as one tensor are one again."""
         file = self._file
         file.check_complete()
-        for name, reason in file.skipped.items():
-            warnings.warn(f"{name!r} is skipped: {reason}", stacklevel=2)
+        if skipped := [f"{name!r} is skipped: {why}" for name, why in file.skipped.items()]:
+            more = [f"and {len(skipped) - SHOWN} more"] if skipped[SHOWN:] else []
+            warnings.warn("\n".join(skipped[:SHOWN] + more), stacklevel=2)
         first_of = {name: name if (tie := file[name].tie) is None else tie for name in file}
         entries = {first: file[name] for name, first in first_of.items()}
         tensors = dict(zip(entries, read(list(entries.values()), self._place), strict=True))
