@@ -1,6 +1,6 @@
 """Measures the memory that `convert` takes for 2 GB, and how time grows with a file's tensors.
 
-Needs numpy, Linux, and 7 GB in the temporary folder. The status is 1 if a target is missed.
+Needs numpy, torch, gguf, Linux, and 7 GB in the temporary folder. The status is 1 if a target is missed.
 """
 
 import argparse
@@ -13,7 +13,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import gguf
 import numpy as np
+import torch
 
 MIB = 1 << 20
 MOST_MEMORY = 512 * MIB
@@ -34,6 +36,20 @@ def write_safetensors(path: Path, shapes: list[list[int]]) -> None:
         header[f"t{number}"] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     write(path, len(text).to_bytes(8, "little") + text, end)
+
+
+def write_models(stem: Path, count: int) -> None:
+    tensors = {f"t{number}": torch.zeros(16, 4) for number in range(count)}
+    torch.save(tensors, stem.with_suffix(".pt"))
+    torch.save(tensors, stem.with_suffix(".legacy.pt"), _use_new_zipfile_serialization=False)
+    writer = gguf.GGUFWriter(stem.with_suffix(".gguf"), "bench")
+    writer.add_token_list([f"token{number}" for number in range(15 * count)])
+    for name, tensor in tensors.items():
+        writer.add_tensor(name, tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def write(path: Path, header: bytes, size: int) -> None:
@@ -78,9 +94,13 @@ def growth(binary: str, folder: Path, device: str) -> Iterator[bool]:
 
     for count in (10_000, 100_000):
         write_safetensors(folder / f"{count}.safetensors", [[16, 4]] * count)
+        write_models(folder / str(count), count)
     for command in [
         "convert {}.safetensors {}.npz",
         "convert {}.npz {}.out.safetensors",
+        "convert {}.pt {}.out.safetensors",
+        "convert {}.legacy.pt {}.out.safetensors",
+        "convert {}.gguf {}.out.safetensors",
         "inspect {}.safetensors",
         "inspect {}.npz",
         "stream {}.safetensors",

@@ -193,6 +193,7 @@ fn bench_measures_and_verifies_every_row() {
         "download_new",
         "download_pinned",
         "load_file",
+        "save_file",
         "upload_small",
         "download_small",
         "checksum",

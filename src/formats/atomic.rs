@@ -9,9 +9,13 @@ use tempfile::{Builder, TempPath};
 use super::file::{are_descriptors_scarce, check_is_file};
 use super::outgoing::SINK_BUFFER;
 
+const WRITEBACK_STEP: usize = 16 << 20;
+
 /// Dropped before it is [committed](Finished::commit), it leaves nothing behind.
 pub(super) struct AtomicFile {
     file: BufWriter<File>,
+    /// What has been written since the disk was last told to start.
+    unflushed: usize,
     /// `None` while the file has no name at all, so that not even a kill leaves anything.
     temporary: Option<TempPath>,
     target: PathBuf,
@@ -53,11 +57,17 @@ impl AtomicFile {
         if let Some(permissions) = permissions {
             file.set_permissions(permissions)?;
         }
-        Ok(Self { file: BufWriter::with_capacity(SINK_BUFFER, file), temporary, target, save })
+        Ok(Self {
+            file: BufWriter::with_capacity(SINK_BUFFER, file),
+            unflushed: 0,
+            temporary,
+            target,
+            save,
+        })
     }
 
     pub fn finish(self) -> io::Result<Finished> {
-        let Self { file, temporary, target, save } = self;
+        let Self { file, temporary, target, save, .. } = self;
         let file = file.into_inner()?;
         // Otherwise a power cut could leave the new name on bytes that never reached the disk.
         file.sync_all()?;
@@ -72,11 +82,32 @@ impl AtomicFile {
 
 impl Write for AtomicFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.file.write(bytes)
+        let written = self.file.write(bytes)?;
+        self.unflushed += written;
+        if self.unflushed >= WRITEBACK_STEP {
+            self.unflushed = 0;
+            start_writeback(self.file.get_ref());
+        }
+        Ok(written)
     }
 
     fn flush(&mut self) -> io::Result<()> {
         self.file.flush()
+    }
+}
+
+/// Has the disk work while further bytes are copied, where it would otherwise wait for the sync.
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+fn start_writeback(file: &File) {
+    #[cfg(target_os = "linux")]
+    // SAFETY: it takes no pointer. It is a hint, and the sync reports any failure.
+    unsafe {
+        libc::sync_file_range(
+            std::os::fd::AsRawFd::as_raw_fd(file),
+            0,
+            0,
+            libc::SYNC_FILE_RANGE_WRITE,
+        );
     }
 }
 
@@ -225,6 +256,7 @@ mod tests {
             let (file, path) = create_named(&target).unwrap();
             let mut atomic = AtomicFile {
                 file: BufWriter::new(file),
+                unflushed: 0,
                 temporary: Some(path),
                 target: target.clone(),
                 save: target.clone(),
