@@ -197,7 +197,9 @@ impl Upload<'_> {
         // The threads are asleep before the last chunks have crossed, and the device reads the cache of an
         // idle core several times slower. So a long upload writes those past the cache.
         let last_chunks = (link.window() as u64 + 1) * link.staging.slot_size;
-        let tail = if has_choice && len >= 2 * last_chunks { len - last_chunks } else { len };
+        // For a file that is a second copy, and the threads mostly go on to its next tensor.
+        let long = last_chunks * if input.in_memory().is_some() { 2 } else { 8 };
+        let tail = if has_choice && len >= long { len - last_chunks } else { len };
         let is_telling = has_choice && !matches!(input.origin, Origin::Runs(_));
         let reserved = is_telling.then(|| link.staging.reserved());
         let shared = HotLock::new((progress, Pace::default()));
