@@ -1,0 +1,140 @@
+//! candle's storage on CUDA, and the order of work between its stream and the library's.
+
+use std::sync::Arc;
+
+use candle_core::backend::BackendStorage;
+use candle_core::cuda_backend::cudarc::driver::{
+    CudaSlice, CudaStream, DevicePtr, DevicePtrMut, result, sys,
+};
+use candle_core::cuda_backend::{CudaStorageSlice, WrapErr};
+use candle_core::{CudaDevice, CudaStorage, DType, Error, Result};
+use tensorferry::backend::Region;
+use tensorferry::cuda::cudarc_0_19;
+use tensorferry::{ComputeStream, Loan, Options, Shape, TensorMut};
+
+use crate::dtype::{no_values, to_candle, with_dtypes};
+
+/// CUDA's `CU_STREAM_PER_THREAD`, which `Device::new_cuda` uses.
+const PER_THREAD: usize = 2;
+
+/// Opens a device in candle's context, and gives the stream that is in order with candle's work.
+pub fn open(device: &CudaDevice, options: Options) -> tensorferry::Result<ComputeStream> {
+    let own = device.cuda_stream();
+    let context = own.context().clone();
+    // That handle is another stream on each thread. The legacy default stream waits for all of those,
+    // and they wait for it, so it stands for them.
+    let stream = if own.cu_stream().addr() == PER_THREAD { context.default_stream() } else { own };
+    cudarc_0_19::adopt_stream(&cudarc_0_19::open(&context, options).wait()?, &stream)
+}
+
+/// Storage that candle owns, which `fill` writes in place.
+pub fn filled(
+    device: &CudaDevice,
+    stream: &ComputeStream,
+    dtype: tensorferry::DType,
+    shape: &Shape,
+    fill: impl FnOnce(&mut TensorMut) -> tensorferry::Result<()>,
+) -> Result<CudaStorage> {
+    let (own_dtype, dims) = to_candle(dtype, shape)?;
+    let len = dims.iter().product::<usize>();
+    // The library writes whole words.
+    let size = (len * own_dtype.size_in_bytes()).max(1).next_multiple_of(4);
+    // SAFETY: it is written before candle gets it.
+    let memory = unsafe { device.alloc::<u8>(size) }?;
+    let address = memory.device_ptr(memory.stream()).0;
+    let write = || {
+        // SAFETY: it was allocated in order with `stream`, and is not used until that follows the write.
+        let adopted =
+            unsafe { stream.adopt(Region::on_device(address, size as u64, ()), dtype, shape) };
+        let mut target = adopted?.try_into_mut().expect("it is new");
+        fill(&mut target)?;
+        target.lend_mut(stream).wait().map(drop)
+    };
+    if let Err(error) = write() {
+        // A copy may still be on its way into the memory that is about to be freed.
+        drop(stream.device().sync_all().wait());
+        return Err(Error::wrap(error));
+    }
+    // SAFETY: the storage takes the allocation over, which has these elements.
+    unsafe { storage(device, own_dtype, memory.leak(), len) }
+}
+
+/// Storage in the lent tensor's memory.
+///
+/// # Safety
+///
+/// The loan is on the stream from [`open`], and the storage goes to [`give_back`] before it ends.
+pub unsafe fn borrow(device: &CudaDevice, loan: &Loan<'_>) -> Result<CudaStorage> {
+    let (dtype, dims) = to_candle(loan.dtype(), loan.shape())?;
+    // SAFETY: the loan has these elements, and the caller keeps candle from freeing them.
+    unsafe { storage(device, dtype, loan.address().unwrap_or(0), dims.iter().product()) }
+}
+
+/// Drops storage without freeing its memory.
+pub fn give_back(storage: CudaStorage) {
+    macro_rules! leak {
+        ($($name:ident)*) => {
+            match storage.slice {
+                $(CudaStorageSlice::$name(slice) => _ = slice.leak(),)*
+                _ => {}
+            }
+        };
+    }
+    with_dtypes!(leak)
+}
+
+/// What a weight has outside its block. See [`Weight`](crate::weights::Weight).
+pub fn absent(device: &CudaDevice) -> Result<CudaStorage> {
+    let slice = CudaStorageSlice::F6E2M3(device.cuda_stream().null().w()?);
+    Ok(CudaStorage { slice, device: device.clone() })
+}
+
+/// Queues a copy of the elements from `first` on into a tensor that is lent to the stream from [`open`].
+pub fn copy_out(source: &CudaStorage, first: usize, target: &Loan<'_>) -> Result<()> {
+    let Some(to) = target.address() else { return Ok(()) };
+    let stream = source.device.cuda_stream();
+    stream.context().bind_to_thread().w()?;
+    macro_rules! address {
+        ($($name:ident)*) => {
+            match &source.slice {
+                $(CudaStorageSlice::$name(slice) => slice.device_ptr(&stream),)*
+                _ => return Err(no_values(source.dtype())),
+            }
+        };
+    }
+    let (start, _counts_as_read) = with_dtypes!(address);
+    let from = start + (first * source.dtype().size_in_bytes()) as u64;
+    // SAFETY: both have that many bytes, and are in order with the stream.
+    unsafe { result::memcpy_dtod_async(to, from, target.byte_len() as usize, stream.cu_stream()) }
+        .w()
+}
+
+/// # Safety
+///
+/// `address` has `len` elements, whose write is in order with the device's stream. Dropping the
+/// storage frees them.
+unsafe fn storage(
+    device: &CudaDevice,
+    dtype: DType,
+    address: sys::CUdeviceptr,
+    len: usize,
+) -> Result<CudaStorage> {
+    unsafe fn slice<T>(stream: &Arc<CudaStream>, address: u64, len: usize) -> CudaSlice<T> {
+        // SAFETY: as for the outer function.
+        let mut slice = unsafe { stream.upgrade_device_ptr(address, len) };
+        // cudarc records this as a write, for which its other streams then wait.
+        drop(slice.device_ptr_mut(stream));
+        slice
+    }
+    let stream = device.cuda_stream();
+    macro_rules! typed {
+        ($($name:ident)*) => {
+            match dtype {
+                // SAFETY: the caller's promise.
+                $(DType::$name => CudaStorageSlice::$name(unsafe { slice(&stream, address, len) }),)*
+                _ => return Err(no_values(dtype)),
+            }
+        };
+    }
+    Ok(CudaStorage { slice: with_dtypes!(typed), device: device.clone() })
+}
