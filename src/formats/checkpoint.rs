@@ -235,8 +235,13 @@ fn index_by_name(listing: &Listing) -> Result<HashMap<String, usize>> {
     if let ([], [first, ..]) = (&listing.entries[..], &listing.missing[..]) {
         return Err(malformed(&first.reason));
     }
-    if let ([], [first, ..]) = (&listing.entries[..], &listing.skipped[..]) {
-        return Err(unsupported(format_args!("the file holds no numeric array: {first}")));
+    if listing.entries.is_empty() && !listing.skipped.is_empty() {
+        const SHOWN: usize = 20;
+        let reasons: Vec<_> = listing.skipped.iter().take(SHOWN).map(Skipped::to_string).collect();
+        return Err(unsupported(format_args!(
+            "the file holds no numeric array: {}",
+            reasons.join("; ")
+        )));
     }
     let mut by_name = HashMap::with_capacity(listing.entries.len());
     for (index, Entry { name, .. }) in listing.entries.iter().enumerate() {
