@@ -144,9 +144,9 @@ pub(super) fn sync_folder(folder: &Path) {
 }
 
 /// Removes the temporary files of this save, and of earlier ones of the same path that were killed.
-pub(super) fn sweep(save: &Path) -> io::Result<()> {
+pub(super) fn sweep(save: &Path) {
     let prefix = prefix(save);
-    for file in fs::read_dir(folder_of(save))?.flatten() {
+    for file in fs::read_dir(folder_of(save)).into_iter().flatten().flatten() {
         if file
             .file_name()
             .to_str()
@@ -156,7 +156,6 @@ pub(super) fn sweep(save: &Path) -> io::Result<()> {
             drop(fs::remove_file(file.path()));
         }
     }
-    Ok(())
 }
 
 fn prefix(save: &Path) -> String {

@@ -178,7 +178,8 @@ impl Checkpoint {
     /// A checkpoint with the same metadata and other entries, such as a [slice](Entry::slice) or a
     /// [cast](Entry::cast) of each. They load together, which is faster than one by one.
     pub fn with_entries(&self, entries: impl IntoIterator<Item = Entry>) -> Result<Self> {
-        let entries = entries.into_iter().collect();
+        let mut entries: Vec<_> = entries.into_iter().collect();
+        Entry::name_ties(&mut entries);
         let listing = Listing { entries, ..Listing::new(self.format()) };
         let name = self.0.name.clone();
         let by_name = index_by_name(&listing).map_err(|error| error.context(&name))?;

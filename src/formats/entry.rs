@@ -103,7 +103,7 @@ impl Entry {
         self.encoding.and_then(|it| it.decoded(&self.shape)).unwrap_or_else(|| self.shape.clone())
     }
 
-    /// If PyTorch saved this tensor under several names, the first of them. A checkpoint loads such
+    /// If PyTorch saved this tensor under several names, the first of them in its checkpoint. That loads such
     /// entries as one tensor. A step gives an entry that is tied to none.
     pub fn tie(&self) -> Option<&str> {
         self.tie.as_deref()

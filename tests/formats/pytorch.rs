@@ -95,12 +95,12 @@ fn a_long_history_is_cut_short_and_hides_no_tensor() {
 
 #[test]
 fn views_of_one_deflated_storage_read_in_any_order() {
-    let flat = member("flat", DType::U8, &[40, 5000]);
-    let order = (0..40).chain([3, 39, 0, 20]);
+    let flat = member("flat", DType::U8, &[40, 50_000]);
+    let order = (0..40).chain([3, 39, 0, 30, 35]);
     let mut saved = Saved::default();
     let storage = saved.storage(DType::U8, &flat.bytes);
     let views: Vec<_> =
-        order.clone().map(|row| view(&storage, row * 5000, &[5000], &[1])).collect();
+        order.clone().map(|row| view(&storage, row * 50_000, &[50_000], &[1])).collect();
     saved.root = tuple(&views);
     let read = read_all(&open(saved.zip(true)).unwrap()).unwrap();
     assert!(
@@ -156,6 +156,8 @@ fn tied_names_load_as_one_tensor() {
         assert_holds(&tensors["head"], &whole.bytes);
     }
     let head = checkpoint.entry("head").unwrap();
+    let alone = checkpoint.select(["head"]).unwrap();
+    assert_eq!(alone.entries()[0].tie(), Some("head"));
     let cut = checkpoint.with_entries([checkpoint.entries()[0].clone(), head.rows(1..).unwrap()]);
     assert_has(&cut.unwrap(), &[Member { name: "head".into(), ..rows(&whole, 1..64) }, whole]);
 }

@@ -90,10 +90,13 @@ impl Bridge {
         if tensor.device().is_cuda() && tensor.device().same_device(&self.0.device) {
             let tensor = tensor.contiguous()?;
             let target = self.0.with_room(|| self.device().alloc(dtype, tensor.dims()).wait());
-            // What is larger than the budget goes through the host, and stays there.
-            if let (Ok(mut target), (storage, layout)) = (target, tensor.storage_and_layout())
+            // What the budget has no room for goes through the host, and stays there.
+            let is_refused = |error: &tensorferry::Error| error.shortage().is_some();
+            if !target.as_ref().is_err_and(is_refused)
+                && let (storage, layout) = tensor.storage_and_layout()
                 && let Storage::Cuda(storage) = &*storage
             {
+                let mut target = target.map_err(Error::wrap)?;
                 let loan = target.lend_mut(self.stream()).wait().map_err(Error::wrap)?;
                 cuda::copy_out(storage, layout.start_offset(), &loan)?;
                 drop(loan);
@@ -140,6 +143,14 @@ impl Bridge {
 
 /// Reads an entry into a tensor on the CPU.
 pub(crate) fn read(entry: &Entry) -> Result<Tensor> {
+    if entry.dtype() == tensorferry::DType::U16 {
+        // As candle's own loader does, it widens what it has no dtype for.
+        let mut bytes = vec![0; entry.byte_len() as usize];
+        entry.read_bytes(0, &mut bytes).wait().map_err(Error::wrap)?;
+        let values = bytes.as_chunks().0.iter().map(|&pair| u32::from(u16::from_le_bytes(pair)));
+        let (_, dims) = dtype::to_candle(tensorferry::DType::U32, entry.shape())?;
+        return Tensor::from_vec(values.collect(), dims, &Device::Cpu);
+    }
     let (dtype, dims) = dtype::to_candle(entry.dtype(), entry.shape())?;
     let len = dims.iter().product();
     let storage = host::filled(dtype, len, |bytes| entry.read_bytes(0, bytes).wait())?;

@@ -81,7 +81,9 @@ impl Source {
         };
         attached.insert(key, Arc::downgrade(&tensor));
         drop(attached);
-        block.add(lender, tensor)
+        block
+            .add(lender, tensor)
+            .map_err(|error| error.context(format!("loading {}", entry.name())))
     }
 
     fn attach(&self, entry: Entry) -> tensorferry::Result<tensorferry::Tensor> {

@@ -8,6 +8,7 @@ use candle_core::cuda_backend::cudarc::driver::{
 };
 use candle_core::cuda_backend::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, CudaStorage, DType, Error, Result};
+use scopeguard::ScopeGuard;
 use tensorferry::backend::Region;
 use tensorferry::cuda::cudarc_0_19;
 use tensorferry::{ComputeStream, Loan, Options, Shape, TensorMut};
@@ -42,19 +43,16 @@ pub fn filled(
     // SAFETY: it is written before candle gets it.
     let memory = unsafe { device.alloc::<u8>(size) }?;
     let address = memory.device_ptr(memory.stream()).0;
-    let write = || {
-        // SAFETY: it was allocated in order with `stream`, and is not used until that follows the write.
-        let adopted =
-            unsafe { stream.adopt(Region::on_device(address, size as u64, ()), dtype, shape) };
-        let mut target = adopted?.try_into_mut().expect("it is new");
-        fill(&mut target)?;
-        target.lend_mut(stream).wait().map(drop)
-    };
-    if let Err(error) = write() {
-        // A copy may still be on its way into the memory that is about to be freed.
-        drop(stream.device().sync_all().wait());
-        return Err(Error::wrap(error));
-    }
+    // After an error or a panic, a copy may still be on its way into the memory that is being freed.
+    let unfinished = scopeguard::guard((), |()| drop(stream.device().sync_all().wait()));
+    let region = Region::on_device(address, size as u64, ());
+    // SAFETY: it was allocated in order with `stream`, and is not used until that follows the write.
+    let adopted = unsafe { stream.adopt(region, dtype, shape) }.map_err(Error::wrap)?;
+    let mut target = adopted.try_into_mut().expect("it is new");
+    fill(&mut target)
+        .and_then(|()| target.lend_mut(stream).wait().map(drop))
+        .map_err(Error::wrap)?;
+    ScopeGuard::into_inner(unfinished);
     // SAFETY: the storage takes the allocation over, which has these elements.
     unsafe { storage(device, own_dtype, memory.leak(), len) }
 }
@@ -85,7 +83,7 @@ pub fn give_back(storage: CudaStorage) {
 
 /// What a weight has outside its block. See [`Weight`](crate::weights::Weight).
 pub fn absent(device: &CudaDevice) -> Result<CudaStorage> {
-    let slice = CudaStorageSlice::F6E2M3(device.cuda_stream().null().w()?);
+    let slice = CudaStorageSlice::F6E2M3(device.alloc_zeros(1)?);
     Ok(CudaStorage { slice, device: device.clone() })
 }
 
@@ -127,6 +125,8 @@ unsafe fn storage(
         slice
     }
     let stream = device.cuda_stream();
+    // This reports an error that cudarc has put off, on which `upgrade_device_ptr` would panic.
+    stream.context().bind_to_thread().w()?;
     macro_rules! typed {
         ($($name:ident)*) => {
             match dtype {

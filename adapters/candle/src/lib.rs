@@ -35,7 +35,8 @@ use tensorferry::{Checkpoint, Options};
 
 /// A builder over whatever [`Checkpoint::open`] opens: a file in any format, an index or a folder.
 ///
-/// It stands in for `VarBuilder::from_mmaped_safetensors`. Its tensors are candle's own.
+/// It stands in for `VarBuilder::from_mmaped_safetensors`. Its tensors are candle's own. To offload
+/// them under a budget of your choice, take the builder of a [`Bridge`].
 pub fn var_builder(
     path: impl AsRef<Path>,
     dtype: DType,

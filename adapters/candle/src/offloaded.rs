@@ -1,5 +1,6 @@
 //! A block of a model, whose weights are on the device while it runs.
 
+use std::any::type_name;
 use std::cell::Cell;
 use std::sync::{Arc, Mutex};
 use std::{fmt, ptr};
@@ -15,8 +16,9 @@ use crate::weights::{Lender, lock};
 /// In between they may be on the host or in their file, and they are prefetched once the order of the
 /// calls repeats. Clones share the weights.
 ///
-/// A weight, or a view of one, that is used outside its block either has its values or gives an error
-/// that names the dtype `F6E2M3`. It never reads memory that has moved. Weights must not be written.
+/// A weight, or a view of one, that is used outside its block either has its values or gives an error.
+/// It does not read memory that has moved. Use weights only on their own candle device, do not write
+/// them, and hold no guard of their storage across a call of any block.
 #[derive(Clone)]
 pub struct Offloaded<M> {
     block: Arc<Block>,
@@ -35,9 +37,15 @@ impl<M> Offloaded<M> {
         let backend = Box::new(Marking { inner: vb.root(), block: Arc::downgrade(&block) });
         let marking = VarBuilder::from_backend(backend, vb.dtype(), vb.device().clone());
         let prefix = vb.prefix();
-        let building = Building(&block);
+        let building = scopeguard::guard(&*block, Block::finish_building);
         let inner = build(if prefix.is_empty() { marking } else { marking.pp(prefix) })?;
         drop(building);
+        if lock(&block.0).all.is_empty() {
+            log::warn!(
+                "{} has no weight from a Bridge's builder, so nothing of it is offloaded",
+                type_name::<M>()
+            );
+        }
         Ok(Self { block, inner })
     }
 
@@ -54,6 +62,11 @@ impl<M> Offloaded<M> {
     pub fn run_mut<T>(&mut self, work: impl FnOnce(&mut M) -> Result<T>) -> Result<T> {
         let _call = self.block.call()?;
         work(&mut self.inner)
+    }
+
+    /// The bytes of the weights that are offloaded, without those of blocks within it.
+    pub fn byte_len(&self) -> u64 {
+        lock(&self.block.0).all.iter().map(|lender| lender.byte_len(self.block.id())).sum()
     }
 
     /// The block without its weights, such as to read its configuration.
@@ -75,7 +88,7 @@ impl<M: Module> Module for Offloaded<M> {
 
 impl<M> fmt::Debug for Offloaded<M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Offloaded<{}>", std::any::type_name::<M>())
+        write!(f, "Offloaded<{}>({})", type_name::<M>(), tensorferry::ByteSize(self.byte_len()))
     }
 }
 
@@ -107,6 +120,12 @@ impl Block {
         lender.add(self.id(), source)
     }
 
+    fn finish_building(&self) {
+        let mut lenders = lock(&self.0);
+        lenders.is_built = true;
+        lenders.all.iter().for_each(|lender| lender.leave(self.id()));
+    }
+
     fn call(&self) -> Result<Vec<Call>> {
         let id = self.id();
         let enter = |lender: &Arc<Lender>| lender.enter(id).map(|()| Call(lender.clone(), id));
@@ -125,17 +144,6 @@ struct Call(Arc<Lender>, usize);
 impl Drop for Call {
     fn drop(&mut self) {
         self.0.leave(self.1);
-    }
-}
-
-/// Ends a block's first call, also after an error or a panic.
-struct Building<'a>(&'a Block);
-
-impl Drop for Building<'_> {
-    fn drop(&mut self) {
-        let mut lenders = lock(&self.0.0);
-        lenders.is_built = true;
-        lenders.all.iter().for_each(|lender| lender.leave(self.0.id()));
     }
 }
 
@@ -164,16 +172,10 @@ impl<'a> Marking<'a> {
         device: &Device,
         request: impl FnOnce(VarBuilder<'a>) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        struct Restore(Option<Arc<Block>>);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                ASKING.set(self.0.take());
-            }
-        }
         // A block within a block asks first, and keeps the weight.
-        let earlier = Restore(ASKING.take());
+        let earlier = scopeguard::guard(ASKING.take(), |earlier| ASKING.set(earlier));
         let own = || self.block.upgrade().filter(|block| !lock(&block.0).is_built);
-        ASKING.set(earlier.0.clone().or_else(own));
+        ASKING.set(Option::clone(&earlier).or_else(own));
         request(self.inner.clone().set_device(device.clone()))
     }
 }

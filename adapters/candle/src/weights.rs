@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use candle_core::{
     CpuStorage, CudaStorage, Device, Error, InplaceOp1, Layout, Result, Storage, Tensor,
 };
-use tensorferry::{ComputeStream, ErrorKind, Loan};
+use scopeguard::ScopeGuard;
+use tensorferry::{ByteSize, ComputeStream, ErrorKind, Loan};
 
 use crate::bridge::tensor_of;
 #[cfg(feature = "cuda")]
@@ -17,12 +18,12 @@ use crate::{dtype, host};
 /// A tensor of candle's whose storage comes and goes.
 ///
 /// Every clone and view of a candle tensor shares one storage behind a lock, so exchanging that
-/// reaches all of them, wherever they have gone. Outside a loan it is empty, and of the dtype
+/// reaches all of them, wherever they have gone. Outside a loan it is a placeholder of the dtype
 /// `F6E2M3`, which candle has no operation for. So a use is an error, and reads no memory.
 pub(crate) struct Weight {
     source: Arc<tensorferry::Tensor>,
     tensor: Tensor,
-    /// With the empty storage, which is put aside meanwhile.
+    /// With the placeholder, which is put aside meanwhile.
     loan: Option<(Loan<'static>, Storage)>,
 }
 
@@ -111,16 +112,23 @@ pub(crate) struct Lender {
 
 #[derive(Default)]
 struct State {
-    blocks: HashMap<usize, Block>,
+    blocks: HashMap<usize, Weights>,
     /// Until the device has refused something, blocks keep their loans between calls.
     is_short: bool,
 }
 
+/// Those of one block.
 #[derive(Default)]
-struct Block {
-    weights: Vec<Weight>,
+struct Weights {
+    all: Vec<Weight>,
     /// The calls that are running.
     calls: usize,
+}
+
+impl Weights {
+    fn byte_len(&self) -> u64 {
+        self.all.iter().map(|weight| weight.source.byte_len()).sum()
+    }
 }
 
 impl Lender {
@@ -130,18 +138,19 @@ impl Lender {
 
     /// Starts a call of a block, which is new if its id is. Unless this fails, `leave` follows.
     pub fn enter(&self, id: usize) -> Result<()> {
-        let state = &mut *lock(&self.state);
+        let mut state = lock(&self.state);
         state.block(id).calls += 1;
-        let lent = (0..state.block(id).weights.len()).try_for_each(|index| {
-            let weight = &state.block(id).weights[index];
-            if weight.loan.is_some() {
-                return Ok(());
+        let mut state = scopeguard::guard(state, |mut state| state.leave(id, false));
+        for index in 0..state.block(id).all.len() {
+            let weight = &state.block(id).all[index];
+            if weight.loan.is_none() {
+                let source = weight.source.clone();
+                let loan = self.lend(&mut state, id, &source)?;
+                state.block(id).all[index].begin(loan)?;
             }
-            let source = weight.source.clone();
-            let loan = self.lend(state, &source)?;
-            state.block(id).weights[index].begin(loan)
-        });
-        lent.inspect_err(|_| state.leave(id, false))
+        }
+        drop(ScopeGuard::into_inner(state));
+        Ok(())
     }
 
     pub fn leave(&self, id: usize) {
@@ -154,16 +163,18 @@ impl Lender {
     /// Gives a running block another weight.
     pub fn add(&self, id: usize, source: Arc<tensorferry::Tensor>) -> Result<Tensor> {
         let state = &mut *lock(&self.state);
-        if let Some(same) =
-            state.block(id).weights.iter().find(|it| Arc::ptr_eq(&it.source, &source))
-        {
+        if let Some(same) = state.block(id).all.iter().find(|it| Arc::ptr_eq(&it.source, &source)) {
             return Ok(same.tensor.clone());
         }
-        let loan = self.lend(state, &source)?;
+        let loan = self.lend(state, id, &source)?;
         let weight = Weight::new(&self.device, source, loan)?;
         let tensor = weight.tensor.clone();
-        state.block(id).weights.push(weight);
+        state.block(id).all.push(weight);
         Ok(tensor)
+    }
+
+    pub fn byte_len(&self, id: usize) -> u64 {
+        lock(&self.state).block(id).byte_len()
     }
 
     pub fn remove(&self, id: usize) {
@@ -186,11 +197,19 @@ impl Lender {
         lock(&self.state).with_room(request)
     }
 
-    fn lend(&self, state: &mut State, source: &tensorferry::Tensor) -> Result<Loan<'static>> {
+    fn lend(
+        &self,
+        state: &mut State,
+        id: usize,
+        source: &tensorferry::Tensor,
+    ) -> Result<Loan<'static>> {
         state.with_room(|| source.lend(&self.stream).wait()).map_err(|error| {
             Error::wrap(match error.kind() {
                 ErrorKind::FullNow | ErrorKind::NeverFits => {
-                    error.context("the blocks that are running must fit the budget together")
+                    let size = ByteSize(state.block(id).byte_len().max(source.byte_len()));
+                    error.context(format_args!(
+                        "a block must fit the budget, beside any others that are running, and this one has at least {size}"
+                    ))
                 }
                 _ => error,
             })
@@ -199,7 +218,7 @@ impl Lender {
 }
 
 impl State {
-    fn block(&mut self, id: usize) -> &mut Block {
+    fn block(&mut self, id: usize) -> &mut Weights {
         self.blocks.entry(id).or_default()
     }
 
@@ -207,13 +226,13 @@ impl State {
         let block = self.block(id);
         block.calls -= 1;
         if block.calls == 0 && !keeps_loans {
-            block.weights.iter_mut().for_each(Weight::end);
+            block.all.iter_mut().for_each(Weight::end);
         }
     }
 
     fn release(&mut self) {
         let idle = self.blocks.values_mut().filter(|block| block.calls == 0);
-        idle.flat_map(|block| &mut block.weights).for_each(Weight::end);
+        idle.flat_map(|block| &mut block.all).for_each(Weight::end);
     }
 
     fn with_room<T>(
@@ -232,7 +251,7 @@ impl State {
     }
 }
 
-/// Users' code never runs under these locks, so a panic has left nothing half done.
+/// A panic under these locks, such as in a range reader, leaves each weight either lent or not.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

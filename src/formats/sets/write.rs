@@ -68,7 +68,7 @@ pub async fn save(
     }
     let commit =
         Commit { path, folder, index: &index, names, shard_of, total_size, old, permissions };
-    commit.run(files).and_then(|()| atomic::sweep(path)).map_err(io_failed)
+    commit.run(files).map(|()| atomic::sweep(path)).map_err(io_failed)
 }
 
 /// A plain save removes nothing, so it can leave an index that some libraries would prefer.

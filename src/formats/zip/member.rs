@@ -135,7 +135,8 @@ impl Drop for Reading {
     fn drop(&mut self) {
         // The next reader has no CRC-32 of what came before, so that must be checked already.
         let is_verified = self.member.is_verified.load(Ordering::Relaxed);
-        let is_midway = (1..self.member.size).contains(&self.position) && !self.has_failed;
+        // An inflater takes 100 KB, which is not worth keeping for a short way.
+        let is_midway = (STEP..self.member.size).contains(&self.position) && !self.has_failed;
         if let Some(inflater) = self.inflater.take().filter(|_| is_verified && is_midway) {
             *self.member.paused.lock() = Some((self.position, inflater));
         }

@@ -67,8 +67,7 @@ fn main() -> ExitCode {
 
 fn generate(arguments: Arguments) -> Outcome<()> {
     let Arguments { model, device, budget, dtype, prompt, tokens } = arguments;
-    let folder = fetch(&model)
-        .map_err(|error| format!("{model:?} is no folder, and the hub gave: {error}"))?;
+    let folder = fetch(&model).map_err(|error| format!("{model:?}: {error}"))?;
     let config = read(&folder.join("config.json"), configuration)?;
     let tokenizer = read(&folder.join("tokenizer.json"), |path| Tokenizer::from_file(path))?;
     let mut input = tokenizer.encode(prompt, true)?.get_ids().to_vec();
@@ -79,7 +78,9 @@ fn generate(arguments: Arguments) -> Outcome<()> {
         );
     }
 
-    let bridge = Bridge::open(&device, budget.into_iter().fold(Options::new(), Options::budget))?;
+    // On the CPU, a cache on the host would be the very memory that the budget is to save.
+    let options = if device.is_cpu() { Options::new().host_budget(0) } else { Options::new() };
+    let bridge = Bridge::open(&device, budget.into_iter().fold(options, Options::budget))?;
     let checkpoint = Checkpoint::open(&folder)?;
     checkpoint.warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
     let dtype = dtype.unwrap_or(device.bf16_default_to_f32());
@@ -112,11 +113,14 @@ fn generate(arguments: Arguments) -> Outcome<()> {
 fn fetch(model: &str) -> Outcome<PathBuf> {
     if Path::new(model).is_dir() {
         return Ok(model.into());
+    } else if Path::new(model).exists() {
+        return Err("it is a file, and its folder is wanted".into());
     }
     let (owner, name) = hf_hub::split_id(model);
     let files = ["config.json", "tokenizer.json", "model*.safetensors*"].map(String::from);
     let repository = HFClientSync::new()?.model(owner, name);
-    Ok(repository.snapshot_download().allow_patterns(files.into()).send()?)
+    let folder = repository.snapshot_download().allow_patterns(files.into()).send();
+    Ok(folder.map_err(|error| format!("it is no folder, and the hub gave: {error}"))?)
 }
 
 fn read<T>(path: &Path, parse: impl FnOnce(&Path) -> Outcome<T>) -> Outcome<T> {
@@ -131,10 +135,11 @@ fn configuration(path: &Path) -> Outcome<Config> {
     let has_biases = json["attention_bias"] == true || json["mlp_bias"] == true;
     if json["model_type"] != "llama"
         || has_biases
+        || json["hidden_act"].as_str().is_some_and(|it| it != "silu")
         || rope.is_some_and(|it| it["rope_type"] != "default")
     {
         return Err(
-            "only Llama models without biases, and with unscaled rotary positions, are supported"
+            "only Llama models with SiLU, no biases and unscaled rotary positions are supported"
                 .into(),
         );
     }

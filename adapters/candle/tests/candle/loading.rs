@@ -36,6 +36,19 @@ fn every_dtype_shape_and_cast_is_as_in_candles_builder() {
 }
 
 #[test]
+fn unsigned_halves_are_widened() {
+    for device in devices() {
+        let bridge = bridge(&device, 4 << 20);
+        let stored = bridge.device().upload([1u16, 65535], [2]).wait().unwrap();
+        let mut file = Vec::new();
+        let writer = CheckpointWriter::new().tensors([("w", &stored)]);
+        writer.write_to(&mut file, tensorferry::Format::Safetensors).wait().unwrap();
+        let vb = bridge.var_builder(&Checkpoint::from_bytes("file", file).unwrap(), DType::U32);
+        assert_eq!(vb.get(2, "w").unwrap().to_vec1::<u32>().unwrap(), [1, 65535]);
+    }
+}
+
+#[test]
 fn tensors_are_candles_own_and_outlive_the_builder() {
     let saved = save([("w", noise(&[512, 512]))]);
     for device in devices() {

@@ -169,7 +169,10 @@ fn whole_models_take_turns_under_one_budget() -> Result<()> {
 fn a_refusal_an_error_or_a_panic_leaves_every_block_usable() -> Result<()> {
     for rig in rigs(2) {
         let layers = rig.offloaded();
-        assert_fails(Offloaded::new(rig.vb(), |vb| rig.stack(vb, 0..3)), &["must fit the budget"]);
+        assert_fails(
+            Offloaded::new(rig.vb(), |vb| rig.stack(vb, 0..3)),
+            &["2.weight", "must fit the budget"],
+        );
         assert_fails(Offloaded::new(rig.vb(), |vb| rig.stack(vb, 7..9)), &["8.weight"]);
         let nested = layers[0].run(|_| layers[1].run(|_| layers[2].run(|_| Ok(()))));
         assert_fails(nested, &["must fit the budget"]);
@@ -191,6 +194,7 @@ fn blocks_nest_share_weights_and_see_through_renaming() -> Result<()> {
             let derived = layer(vb.pp("first"))?.weight().t()?.contiguous()?;
             Ok(((1..LAYERS).map(inner).collect::<Result<Vec<_>>>()?, derived))
         })?;
+        assert_eq!(outer.byte_len(), rig.saved.checkpoint.byte_len() / LAYERS as u64);
         let tied = Offloaded::new(vb.pp("first"), layer)?;
         let x = rig.input();
         let output = outer.run(|(inner, _)| {
@@ -200,6 +204,21 @@ fn blocks_nest_share_weights_and_see_through_renaming() -> Result<()> {
         });
         assert_same(&output?, &through(&rig.plain(), &x)?);
         assert_same(&outer.get_ref().1, &rig.saved.tensors["0.weight"].t()?);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_host_without_room_reads_the_file_again() -> Result<()> {
+    for rig in rigs(2) {
+        rig.bridge.device().set_host_budget(0).wait().unwrap();
+        let layers = rig.offloaded();
+        let x = rig.input();
+        for _ in 0..3 {
+            assert_same(&through(&layers, &x)?, &through(&rig.plain(), &x)?);
+        }
+        assert_eq!(rig.bridge.device().stats().peak_host, 0);
+        assert_has_swapped(&rig.bridge);
     }
     Ok(())
 }
