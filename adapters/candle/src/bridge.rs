@@ -19,7 +19,11 @@ use crate::{dtype, host};
 ///
 /// All [`Offloaded`](crate::Offloaded) blocks from its builders share its budget.
 #[derive(Clone)]
-pub struct Bridge(pub(crate) Arc<Lender>);
+pub struct Bridge {
+    pub(crate) lender: Arc<Lender>,
+    #[cfg(feature = "cuda")]
+    allocator: Option<cuda::Allocator>,
+}
 
 impl Bridge {
     /// Opens the same card as `device`, whichever device `options` choose. For the CPU and for Metal
@@ -32,7 +36,11 @@ impl Bridge {
             Device::Cuda(_) => candle_core::bail!("CUDA needs tensorferry-candle's feature `cuda`"),
             _ => tensorferry::open(options.device(PlatformId::CPU)).wait().map(|it| it.stream()),
         };
-        Ok(Self(Arc::new(Lender::new(device.clone(), stream.map_err(Error::wrap)?))))
+        Ok(Self {
+            lender: Arc::new(Lender::new(device.clone(), stream.map_err(Error::wrap)?)),
+            #[cfg(feature = "cuda")]
+            allocator: device.as_cuda_device().ok().map(cuda::Allocator::new).transpose()?,
+        })
     }
 
     /// The tensorferry device, with its budget and statistics.
@@ -41,7 +49,7 @@ impl Bridge {
     }
 
     fn stream(&self) -> &ComputeStream {
-        &self.0.stream
+        &self.lender.stream
     }
 
     /// A builder over the checkpoint, which casts floating tensors as it reads them.
@@ -50,7 +58,7 @@ impl Bridge {
     /// [`Offloaded::new`](crate::Offloaded::new).
     pub fn var_builder(&self, checkpoint: &Checkpoint, dtype: DType) -> VarBuilder<'static> {
         let source = Box::new(Source::new(self, checkpoint));
-        VarBuilder::from_backend(source, dtype, self.0.device.clone())
+        VarBuilder::from_backend(source, dtype, self.lender.device.clone())
     }
 
     /// The same for tensor parallelism, in place of `ShardedSafeTensors::var_builder`. It reads only
@@ -63,23 +71,21 @@ impl Bridge {
         VarBuilderArgs::new_with_args(
             ShardedSource(Source::new(self, checkpoint)),
             dtype,
-            &self.0.device,
+            &self.lender.device,
         )
     }
 
     /// Copies a tensor of any device and tier into one of candle's own. candle may use it at once.
     pub fn export(&self, tensor: &tensorferry::Tensor) -> Result<Tensor> {
-        let (dtype, dims) = dtype::to_candle(tensor.dtype(), tensor.shape())?;
         #[cfg(feature = "cuda")]
-        if let Device::Cuda(device) = &self.0.device {
+        if let Some(allocator) = &self.allocator {
             let copy = |target: &mut tensorferry::TensorMut| target.copy_from(tensor).wait();
-            let storage =
-                cuda::filled(device, self.stream(), tensor.dtype(), tensor.shape(), copy)?;
-            return Ok(tensor_of(Storage::Cuda(storage), dims));
+            return allocator.filled(self.stream(), tensor.dtype(), tensor.shape(), copy);
         }
+        let (dtype, dims) = dtype::to_candle(tensor.dtype(), tensor.shape())?;
         let len = dims.iter().product();
         let storage = host::filled(dtype, len, |bytes| tensor.read_bytes(0, bytes).wait())?;
-        tensor_of(Storage::Cpu(storage), dims).to_device(&self.0.device)
+        tensor_of(Storage::Cpu(storage), dims).to_device(&self.lender.device)
     }
 
     /// Copies a tensor of candle's onto [the device](Self::device), behind the work that candle has
@@ -87,9 +93,9 @@ impl Bridge {
     pub fn import(&self, tensor: &Tensor) -> Result<tensorferry::Tensor> {
         let dtype = dtype::from_candle(tensor.dtype())?;
         #[cfg(feature = "cuda")]
-        if tensor.device().is_cuda() && tensor.device().same_device(&self.0.device) {
+        if tensor.device().is_cuda() && tensor.device().same_device(&self.lender.device) {
             let tensor = tensor.contiguous()?;
-            let target = self.0.with_room(|| self.device().alloc(dtype, tensor.dims()).wait());
+            let target = self.lender.with_room(|| self.device().alloc(dtype, tensor.dims()).wait());
             // What the budget has no room for goes through the host, and stays there.
             let is_refused = |error: &tensorferry::Error| error.shortage().is_some();
             if !target.as_ref().is_err_and(is_refused)
@@ -119,13 +125,13 @@ impl Bridge {
     /// While all blocks fit the budget, they keep their weights between calls, which saves time. Call
     /// this before you lower the device's budget or put it to sleep.
     pub fn release(&self) {
-        self.0.release();
+        self.lender.release();
     }
 
     /// Reads an entry into a tensor of candle's own.
     pub(crate) fn load(&self, entry: &Entry) -> Result<Tensor> {
         #[cfg(feature = "cuda")]
-        if let Device::Cuda(device) = &self.0.device {
+        if let Some(allocator) = &self.allocator {
             let fill = |target: &mut tensorferry::TensorMut| match target.write_from(entry).wait() {
                 // It is fetched in ranges, which only a load waits for.
                 Err(error) if error.kind() == tensorferry::ErrorKind::Unsupported => {
@@ -133,9 +139,7 @@ impl Bridge {
                 }
                 written => written,
             };
-            let storage = cuda::filled(device, self.stream(), entry.dtype(), entry.shape(), fill)?;
-            let (_, dims) = dtype::to_candle(entry.dtype(), entry.shape())?;
-            return Ok(tensor_of(Storage::Cuda(storage), dims));
+            return allocator.filled(self.stream(), entry.dtype(), entry.shape(), fill);
         }
         read(entry)
     }
@@ -163,6 +167,6 @@ pub(crate) fn tensor_of(storage: Storage, dims: Vec<usize>) -> Tensor {
 
 impl fmt::Debug for Bridge {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Bridge({:?}, {:?})", self.0.device, self.device())
+        write!(f, "Bridge({:?}, {:?})", self.lender.device, self.device())
     }
 }

@@ -66,7 +66,7 @@ impl Source {
 
     /// As `load`, or as a weight of the block that is being built.
     fn get(&self, entry: &Entry, dtype: DType, device: &Device) -> Result<Tensor> {
-        let lender = &self.bridge.0;
+        let lender = &self.bridge.lender;
         let can_offload =
             device.same_device(&lender.device) && !device.is_metal() && entry.byte_len() > 0;
         let cast = entry.cast(dtype::from_candle(dtype)?);

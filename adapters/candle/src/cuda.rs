@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use candle_core::backend::BackendStorage;
 use candle_core::cuda_backend::cudarc::driver::{
-    CudaSlice, CudaStream, DevicePtr, DevicePtrMut, result, sys,
+    CudaContext, CudaSlice, CudaStream, DevicePtr, DevicePtrMut, result, sys,
 };
 use candle_core::cuda_backend::{CudaStorageSlice, WrapErr};
-use candle_core::{CudaDevice, CudaStorage, DType, Error, Result};
+use candle_core::{CudaDevice, CudaStorage, DType, Error, Result, Storage, Tensor};
 use scopeguard::ScopeGuard;
 use tensorferry::backend::Region;
 use tensorferry::cuda::cudarc_0_19;
 use tensorferry::{ComputeStream, Loan, Options, Shape, TensorMut};
 
+use crate::bridge::tensor_of;
 use crate::dtype::{no_values, to_candle, with_dtypes};
 
 /// CUDA's `CU_STREAM_PER_THREAD`, which `Device::new_cuda` uses.
@@ -28,33 +29,54 @@ pub fn open(device: &CudaDevice, options: Options) -> tensorferry::Result<Comput
     cudarc_0_19::adopt_stream(&cudarc_0_19::open(&context, options).wait()?, &stream)
 }
 
-/// Storage that candle owns, which `fill` writes in place.
-pub fn filled(
-    device: &CudaDevice,
-    stream: &ComputeStream,
-    dtype: tensorferry::DType,
-    shape: &Shape,
-    fill: impl FnOnce(&mut TensorMut) -> tensorferry::Result<()>,
-) -> Result<CudaStorage> {
-    let (own_dtype, dims) = to_candle(dtype, shape)?;
-    let len = dims.iter().product::<usize>();
-    // The library writes whole words.
-    let size = (len * own_dtype.size_in_bytes()).max(1).next_multiple_of(4);
-    // SAFETY: it is written before candle gets it.
-    let memory = unsafe { device.alloc::<u8>(size) }?;
-    let address = memory.device_ptr(memory.stream()).0;
-    // After an error or a panic, a copy may still be on its way into the memory that is being freed.
-    let unfinished = scopeguard::guard((), |()| drop(stream.device().sync_all().wait()));
-    let region = Region::on_device(address, size as u64, ());
-    // SAFETY: it was allocated in order with `stream`, and is not used until that follows the write.
-    let adopted = unsafe { stream.adopt(region, dtype, shape) }.map_err(Error::wrap)?;
-    let mut target = adopted.try_into_mut().expect("it is new");
-    fill(&mut target)
-        .and_then(|()| target.lend_mut(stream).wait().map(drop))
-        .map_err(Error::wrap)?;
-    ScopeGuard::into_inner(unfinished);
-    // SAFETY: the storage takes the allocation over, which has these elements.
-    unsafe { storage(device, own_dtype, memory.leak(), len) }
+/// Makes storage that candle owns.
+#[derive(Clone)]
+pub struct Allocator {
+    device: CudaDevice,
+    /// On candle's own stream, an allocation would follow the last tensor's copy, and the link would
+    /// stand still between the two.
+    stream: Arc<CudaStream>,
+}
+
+impl Allocator {
+    pub fn new(device: &CudaDevice) -> Result<Self> {
+        // The same context under another handle. Given a second stream, candle's handle would have
+        // every operation wait for events.
+        let context = CudaContext::new(device.cuda_stream().context().ordinal()).w()?;
+        // SAFETY: `filled` orders the only slices that it has.
+        unsafe { context.disable_event_tracking() };
+        Ok(Self { device: device.clone(), stream: context.new_stream().w()? })
+    }
+
+    /// A tensor that `fill` writes in place, ahead of further work on `stream`, the one from [`open`].
+    pub fn filled(
+        &self,
+        stream: &ComputeStream,
+        dtype: tensorferry::DType,
+        shape: &Shape,
+        fill: impl FnOnce(&mut TensorMut) -> tensorferry::Result<()>,
+    ) -> Result<Tensor> {
+        let (own_dtype, dims) = to_candle(dtype, shape)?;
+        let len = dims.iter().product::<usize>();
+        // The library writes whole words.
+        let size = (len * own_dtype.size_in_bytes()).max(1).next_multiple_of(4);
+        // SAFETY: it is written before candle gets it.
+        let memory = unsafe { self.stream.alloc::<u8>(size) }.w()?;
+        self.stream.synchronize().w()?;
+        // After an error or a panic, a copy may still be on its way into the memory that is being freed.
+        let unfinished = scopeguard::guard((), |()| drop(stream.device().sync_all().wait()));
+        let region = Region::on_device(memory.device_ptr(&self.stream).0, size as u64, ());
+        // SAFETY: the allocation has ended, and candle's first use follows the loan below.
+        let adopted =
+            unsafe { stream.device().adopt(region, dtype, shape) }.map_err(Error::wrap)?;
+        let mut target = adopted.try_into_mut().expect("it is new");
+        let ordered = fill(&mut target).and_then(|()| target.lend_mut(stream).wait().map(drop));
+        ordered.map_err(Error::wrap)?;
+        ScopeGuard::into_inner(unfinished);
+        // SAFETY: the storage takes the allocation over, which has these elements.
+        let storage = unsafe { storage(&self.device, own_dtype, memory.leak(), len) }?;
+        Ok(tensor_of(Storage::Cuda(storage), dims))
+    }
 }
 
 /// Storage in the lent tensor's memory.

@@ -28,9 +28,13 @@ FORMS = [
 Pair = collections.namedtuple("Pair", "first second")
 
 
+def raw(tensor):
+    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy().tobytes()
+
+
 def bits(tensors):
     return {
-        name: (it.dtype, it.shape, bytes(it.cpu().clone().reshape(-1).untyped_storage()))
+        name: (it.dtype, it.shape, raw(it.cpu().clone().reshape(-1)))
         for name, it in tensors.items()
     }
 
