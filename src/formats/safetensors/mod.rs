@@ -8,7 +8,9 @@ mod read;
 mod write;
 
 pub(super) use read::list;
-pub(super) use write::{header, write};
+#[cfg(not(target_family = "wasm"))]
+pub(super) use write::header;
+pub(super) use write::write;
 
 use crate::{DType, Shape};
 

@@ -82,6 +82,7 @@ impl Index {
     }
 
     /// Whether a shard holds nothing but what this takes from it, or is numbered as only shards are.
+    #[cfg_attr(target_family = "wasm", allow(dead_code, reason = "only a save asks"))]
     pub fn takes_all_of(&self, folder: &Path, shard: &str) -> bool {
         let is_taken = |entry: &Entry| self.shard_of.get(&entry.name).is_some_and(|it| it == shard);
         let listing =
