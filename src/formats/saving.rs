@@ -111,6 +111,7 @@ impl<'a> Save<'a> {
         })
     }
 
+    #[allow(unused_variables, reason = "a build may have only formats that are not written")]
     async fn write(mut self, sink: &mut dyn Sink, format: Format) -> Result<()> {
         let pump = &mut self.pump();
         #[allow(unused_mut, reason = "only the formats with one tensor take it out")]
