@@ -88,14 +88,18 @@ impl Checkpoint {
     }
 
     fn new(name: String, listing: Result<Listing>) -> Result<Self> {
-        let checked = listing.and_then(|listing| Ok((index_by_name(&listing)?, listing)));
-        let (by_name, mut listing) = checked.map_err(|error| error.context(&name))?;
+        let mut listing = listing.map_err(|error| error.context(&name))?;
+        let metadata = Arc::new(Metadata::new(std::mem::take(&mut listing.metadata)));
+        Self::with_metadata(name, listing, metadata)
+    }
+
+    fn with_metadata(name: String, mut listing: Listing, metadata: Arc<Metadata>) -> Result<Self> {
+        let by_name = index_by_name(&listing).map_err(|error| error.context(&name))?;
         Entry::name_ties(&mut listing.entries);
         for warning in &mut listing.warnings {
             *warning = format!("{name}: {warning}");
             log::warn!("{warning}");
         }
-        let metadata = Arc::new(Metadata::new(std::mem::take(&mut listing.metadata)));
         Ok(Self(Arc::new(Open { name, listing, metadata, by_name })))
     }
 
@@ -178,12 +182,9 @@ impl Checkpoint {
     /// A checkpoint with the same metadata and other entries, such as a [slice](Entry::slice) or a
     /// [cast](Entry::cast) of each. They load together, which is faster than one by one.
     pub fn with_entries(&self, entries: impl IntoIterator<Item = Entry>) -> Result<Self> {
-        let mut entries: Vec<_> = entries.into_iter().collect();
-        Entry::name_ties(&mut entries);
+        let entries = entries.into_iter().collect();
         let listing = Listing { entries, ..Listing::new(self.format()) };
-        let name = self.0.name.clone();
-        let by_name = index_by_name(&listing).map_err(|error| error.context(&name))?;
-        Ok(Self(Arc::new(Open { name, listing, metadata: self.0.metadata.clone(), by_name })))
+        Self::with_metadata(self.0.name.clone(), listing, self.0.metadata.clone())
     }
 
     /// Loads every tensor. They may exceed the budget: what finds no room goes to the host, or the
@@ -204,7 +205,7 @@ impl Checkpoint {
         completion_on(&device.clone(), async move {
             checkpoint.check_complete()?;
             let (entries, places) = Entry::distinct(checkpoint.entries());
-            let mut meter = Meter::new(checkpoint.byte_len(), callback);
+            let mut meter = Meter::new(entries.iter().map(Entry::byte_len).sum(), callback);
             Ok(checkpoint.by_name(&loading::load(&device, &entries, &mut meter).await?, &places))
         })
     }

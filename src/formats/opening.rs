@@ -12,24 +12,28 @@ use crate::{ErrorKind, GIB, Result};
 pub(super) fn list_path(path: &Path) -> Result<Listing> {
     #[cfg(feature = "_sets")]
     if path.is_dir() {
-        return sets::list_folder(path, list_file);
+        return sets::list_folder(path);
     } else if let Some(index) = sets::index_in_place_of(path) {
         return list_file(&index);
     }
     list_file(path)
 }
 
-fn list_file(path: &Path) -> Result<Listing> {
+pub(super) fn list_file(path: &Path) -> Result<Listing> {
     list(&Blob::open(path)?, Some(path))
 }
 
 /// With its `path`, the file may lead to the others of a set.
-#[cfg_attr(not(feature = "_sets"), allow(unused_variables))]
 pub(super) fn list(blob: &Blob, path: Option<&Path>) -> Result<Listing> {
     let head = blob.read(0..sniff::HEAD)?;
-    match sniff::identify(&head)? {
+    list_as(sniff::identify(&head)?, blob, &head, path)
+}
+
+#[cfg_attr(not(feature = "_sets"), allow(unused_variables))]
+fn list_as(kind: Kind, blob: &Blob, head: &[u8], path: Option<&Path>) -> Result<Listing> {
+    match kind {
         #[cfg(feature = "safetensors")]
-        Kind::Safetensors => super::safetensors::list(blob, &head),
+        Kind::Safetensors => super::safetensors::list(blob, head),
         #[cfg(feature = "_sets")]
         Kind::Json => sets::list_index(blob, path),
         #[cfg(feature = "gguf")]
@@ -40,7 +44,7 @@ pub(super) fn list(blob: &Blob, path: Option<&Path>) -> Result<Listing> {
         Kind::Npy => super::numpy::list(&blob.whole()?),
         #[cfg(feature = "_zip")]
         Kind::Zip => list_archive(blob),
-        Kind::Unmarked => list_unmarked(blob, &head),
+        Kind::Unmarked => list_unmarked(blob, head),
         #[allow(unreachable_patterns, reason = "with every feature, nothing is left")]
         kind => Err(match kind {
             Kind::Gguf => Format::Gguf.not_enabled(),
@@ -57,7 +61,7 @@ pub(super) fn list(blob: &Blob, path: Option<&Path>) -> Result<Listing> {
 pub(super) fn list_shard(blob: &Blob) -> Result<Listing> {
     let head = blob.read(0..sniff::HEAD)?;
     match sniff::identify(&head)? {
-        Kind::Safetensors | Kind::Zip | Kind::Pickle => list(blob, None),
+        kind @ (Kind::Safetensors | Kind::Zip | Kind::Pickle) => list_as(kind, blob, &head, None),
         Kind::Unmarked => Err(sniff::explain_unmarked(&head)),
         _ => Err(super::malformed("not a safetensors file, nor one of PyTorch's")),
     }

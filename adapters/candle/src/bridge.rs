@@ -82,10 +82,8 @@ impl Bridge {
             let copy = |target: &mut tensorferry::TensorMut| target.copy_from(tensor).wait();
             return allocator.filled(self.stream(), tensor.dtype(), tensor.shape(), copy);
         }
-        let (dtype, dims) = dtype::to_candle(tensor.dtype(), tensor.shape())?;
-        let len = dims.iter().product();
-        let storage = host::filled(dtype, len, |bytes| tensor.read_bytes(0, bytes).wait())?;
-        tensor_of(Storage::Cpu(storage), dims).to_device(&self.lender.device)
+        let (storage, dims) = host::copy(tensor)?;
+        tensor_of(storage, dims).to_device(&self.lender.device)
     }
 
     /// Copies a tensor of candle's onto [the device](Self::device), behind the work that candle has
@@ -141,24 +139,8 @@ impl Bridge {
             };
             return allocator.filled(self.stream(), entry.dtype(), entry.shape(), fill);
         }
-        read(entry)
+        host::read(entry)
     }
-}
-
-/// Reads an entry into a tensor on the CPU.
-pub(crate) fn read(entry: &Entry) -> Result<Tensor> {
-    if entry.dtype() == tensorferry::DType::U16 {
-        // As candle's own loader does, it widens what it has no dtype for.
-        let mut bytes = vec![0; entry.byte_len() as usize];
-        entry.read_bytes(0, &mut bytes).wait().map_err(Error::wrap)?;
-        let values = bytes.as_chunks().0.iter().map(|&pair| u32::from(u16::from_le_bytes(pair)));
-        let (_, dims) = dtype::to_candle(tensorferry::DType::U32, entry.shape())?;
-        return Tensor::from_vec(values.collect(), dims, &Device::Cpu);
-    }
-    let (dtype, dims) = dtype::to_candle(entry.dtype(), entry.shape())?;
-    let len = dims.iter().product();
-    let storage = host::filled(dtype, len, |bytes| entry.read_bytes(0, bytes).wait())?;
-    Ok(tensor_of(Storage::Cpu(storage), dims))
 }
 
 pub(crate) fn tensor_of(storage: Storage, dims: Vec<usize>) -> Tensor {

@@ -9,10 +9,9 @@ use candle_nn::Init;
 use candle_nn::var_builder::{Backend, Shard, SimpleBackend};
 use tensorferry::{Checkpoint, Entry};
 
-use crate::bridge::read;
 use crate::offloaded::block_being_built;
 use crate::weights::lock;
-use crate::{Bridge, dtype};
+use crate::{Bridge, dtype, host};
 
 pub(crate) struct Source {
     bridge: Bridge,
@@ -57,7 +56,7 @@ impl Source {
         let loaded = match entry.cast(dtype::from_candle(dtype)?) {
             Ok(cast) => self.bridge.load(&cast),
             // The library casts between floating dtypes, and candle has all the others only on the CPU.
-            Err(_) => read(entry).and_then(|tensor| tensor.to_dtype(dtype)),
+            Err(_) => host::read(entry).and_then(|tensor| tensor.to_dtype(dtype)),
         };
         loaded
             .map_err(|error| error.context(format!("loading {}", entry.name())))?
@@ -69,8 +68,10 @@ impl Source {
         let lender = &self.bridge.lender;
         let can_offload =
             device.same_device(&lender.device) && !device.is_metal() && entry.byte_len() > 0;
-        let cast = entry.cast(dtype::from_candle(dtype)?);
-        let (Some(block), Ok(cast), true) = (block_being_built(), cast, can_offload) else {
+        let Some(block) = block_being_built().filter(|_| can_offload) else {
+            return self.load(entry, dtype, device);
+        };
+        let Ok(cast) = entry.cast(dtype::from_candle(dtype)?) else {
             return self.load(entry, dtype, device);
         };
         let key = (entry.tie().unwrap_or(entry.name()).into(), dtype);

@@ -63,16 +63,13 @@ impl Drop for Weight {
 }
 
 /// The loan's own memory on CUDA, and a copy on the CPU, where candle needs a `Vec`.
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables, clippy::match_single_binding))]
 fn storage(device: &Device, source: &tensorferry::Tensor, loan: &Loan<'_>) -> Result<Storage> {
     match device {
         #[cfg(feature = "cuda")]
         // SAFETY: a `Weight` keeps the two together, and gives the storage back first.
         Device::Cuda(device) => unsafe { cuda::borrow(device, loan) }.map(Storage::Cuda),
-        _ => {
-            let (dtype, dims) = dtype::to_candle(loan.dtype(), loan.shape())?;
-            let read = |bytes: &mut [u8]| source.read_bytes(0, bytes).wait();
-            host::filled(dtype, dims.iter().product(), read).map(Storage::Cpu)
-        }
+        _ => Ok(host::copy(source)?.0),
     }
 }
 

@@ -17,7 +17,7 @@ use crate::{DType, Result};
 
 /// With its `path`, a part of a split set leads to the others.
 pub(super) fn list(blob: &Blob, path: Option<&Path>) -> Result<Listing> {
-    split::complete(list_part(blob)?, path, list_part)
+    split::complete(list_part(blob)?, path)
 }
 
 fn list_part(blob: &Blob) -> Result<Listing> {

@@ -2,17 +2,14 @@
 
 use std::path::Path;
 
+use super::list_part;
 use crate::formats::blob::Blob;
 use crate::formats::sets::{ShardName, missing_shard};
 use crate::formats::{Listing, malformed};
 use crate::{MetadataValue, Result};
 
 /// The whole set, if `part` is one of a set.
-pub(super) fn complete(
-    mut part: Listing,
-    path: Option<&Path>,
-    list_part: fn(&Blob) -> Result<Listing>,
-) -> Result<Listing> {
+pub(super) fn complete(mut part: Listing, path: Option<&Path>) -> Result<Listing> {
     let (Some(index), Some(count @ 2..)) = place_of(&part) else { return Ok(part) };
     let what = format!("it is part {} of {count} of a split set", index + 1);
     let Some(path) = path else {

@@ -12,6 +12,7 @@ use super::some_of;
 use super::survey::{Form, Set, sets_in};
 use crate::Result;
 use crate::formats::blob::Blob;
+use crate::formats::opening::list_file;
 use crate::formats::{Listing, malformed, sniff, unsupported};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -88,7 +89,7 @@ impl Config {
     }
 }
 
-pub fn list_folder(folder: &Path, list_file: fn(&Path) -> Result<Listing>) -> Result<Listing> {
+pub fn list_folder(folder: &Path) -> Result<Listing> {
     let sets = sets_in(folder)?;
     let config = Config::of(folder);
     let is_pipeline = folder.join("model_index.json").exists() && config.library().is_none();
