@@ -32,11 +32,15 @@
 //! | `npy`, `npz` | NumPy's arrays and archives |
 //! | `tensorproto` | TensorFlow's `TensorProto`, as a file or a message |
 //! | `dlpack` | exchanging tensors with NumPy, PyTorch and others. It does nothing on WebAssembly |
+//! | `object-store` | `s3://`, `gs://`, `az://` and `http(s)://` wherever a checkpoint's path goes |
+//! | `hub` | opening `hf://OWNER/MODEL` |
+//! | `nccl` | `Group`, for ranks that exchange tensors. NCCL is loaded at run time |
 //! | `wgpu-31` | `wgpu::wgpu_31`: an application's own device and buffers, as that version's types |
 //! | `cudarc-0_19` | `cuda::cudarc_0_19`: its own context, streams and slices, as that version's types |
 //! | `conformance` | each backend's kernels for the conformance suite |
 //!
-//! All but the last three are on by default. The features `wgpu` and `cuda` promise no version of
+//! All but the last six are on by default, and `object-store`, `hub` and `nccl` do nothing on
+//! WebAssembly. The features `wgpu` and `cuda` promise no version of
 //! wgpu or cudarc. `half` 2 and `bytemuck` 1 are part of the interface.
 
 #![cfg_attr(target_family = "wasm", allow(clippy::arc_with_non_send_sync))]
@@ -45,6 +49,8 @@
 pub mod dlpack;
 #[cfg(feature = "_files")]
 mod formats;
+#[cfg(all(feature = "nccl", not(target_family = "wasm")))]
+mod group;
 
 #[cfg(feature = "tensorproto")]
 pub use formats::tensor_proto;
@@ -53,6 +59,8 @@ pub use formats::{
     BorrowingWriter, Checkpoint, CheckpointWriter, Entry, Format, MetadataValue, Progress,
     RangeReader, Skipped,
 };
+#[cfg(all(feature = "nccl", not(target_family = "wasm")))]
+pub use group::{Group, Message};
 #[cfg(feature = "cpu")]
 pub use tensorferry_backend_cpu as cpu;
 #[cfg(feature = "cuda")]

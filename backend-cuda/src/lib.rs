@@ -19,6 +19,6 @@ mod native;
 pub use native::cudarc_0_19;
 #[cfg(not(target_family = "wasm"))]
 #[doc(hidden)]
-pub use native::portable_ptx;
+pub use native::{nccl, portable_ptx};
 #[cfg(not(target_family = "wasm"))]
 pub use native::{raw, register};

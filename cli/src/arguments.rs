@@ -50,25 +50,10 @@ pub struct Arguments {
 #[derive(Debug, Subcommand)]
 pub enum Command {
     /// Load a checkpoint, and on each pass checksum every tensor on the device against the file
-    Stream {
-        /// A tensor file, the .index.json of a sharded set, or a model's folder [default: a
-        /// generated checkpoint of 156 MiB, under a budget of 96 MiB unless one is given]
-        file: Option<PathBuf>,
-
-        #[command(flatten)]
-        selection: Selection,
-
-        /// How often to go through the tensors
-        #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-        passes: u32,
-
-        /// Leave the tensors in the file until they are used, and never spill them
-        #[arg(long)]
-        attach: bool,
-    },
+    Stream(crate::commands::StreamSettings),
     /// List a file's tensors, each with its checksum, computed on the device
     Inspect {
-        /// A tensor file, the .index.json of a sharded set, or a model's folder
+        /// A tensor file, the .index.json of a sharded set, or a model's folder, by path or URL
         file: PathBuf,
 
         #[command(flatten)]

@@ -5,6 +5,8 @@ mod bench;
 mod commands;
 mod kernels;
 mod output;
+#[cfg(feature = "nccl")]
+mod ranks;
 mod sample;
 mod selection;
 mod slices;
@@ -46,17 +48,13 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<ExitCode, Failure> {
-    let can_trace = matches!(arguments.command, Command::Stream { .. } | Command::Inspect { .. });
+    let can_trace = matches!(arguments.command, Command::Stream(_) | Command::Inspect { .. });
     if arguments.trace.is_some() && !can_trace {
         return Err(Failure::usage("--trace works with stream and inspect"));
     }
     match &arguments.command {
         Command::Bench(settings) => finish(bench::run(arguments, settings)?, arguments),
-        Command::Stream { file, selection, passes, attach } => {
-            let streamed =
-                commands::stream(arguments, file.as_deref(), selection, *passes, *attach);
-            finish(streamed?, arguments)
-        }
+        Command::Stream(settings) => finish(commands::stream(arguments, settings)?, arguments),
         Command::Inspect { file, selection } => {
             finish(commands::inspect(arguments, file, selection)?, arguments)
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::backend::BoxFuture;
-use crate::formats::content::{Buffered, Content, Cursor};
+use crate::formats::content::{Buffered, Content, Cursor, Reach};
 use crate::{DType, Result};
 
 /// `content` in little-endian order.
@@ -26,8 +26,8 @@ impl Buffered for BigEndian {
         Box::new(Swapping { inner: self.content.cursor(end), bits: self.dtype.bits() / numbers })
     }
 
-    fn is_remote(&self) -> bool {
-        self.content.is_remote()
+    fn reach(&self) -> Reach {
+        self.content.reach()
     }
 
     fn is_seekable(&self) -> bool {

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use tensorferry_core::__private::completion_on;
 
 use super::blob::Blob;
+use super::fingerprint::fingerprint;
+use super::location::shown;
 use super::metadata::Metadata;
 use super::progress::Meter;
 use super::{Entry, Format, Listing, MetadataValue, Progress, RangeReader, Skipped};
@@ -45,9 +47,13 @@ impl Checkpoint {
     /// A folder opens as transformers, diffusers or PEFT would open it, and other weights in it are
     /// named among the [warnings](Self::warnings). A set that was saved in shards also opens by the
     /// path that it was saved under.
+    ///
+    /// With the feature `object-store`, the path may be a URL: `s3://`, `gs://`, `az://`, `http://` or
+    /// `https://`. With `hub`, it may be `hf://OWNER/MODEL`. This then blocks until the headers have
+    /// arrived, or until the hub's files are in their cache.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Self::new(path.to_string_lossy().into(), opening::list_path(path))
+        Self::new(shown(path).into(), opening::list_path(path))
     }
 
     /// Opens a file that is in memory. `name` stands for its path: in errors, and as the name of
@@ -171,6 +177,14 @@ impl Checkpoint {
         Entry::distinct(self.entries()).0.iter().map(Entry::byte_len).sum()
     }
 
+    /// A number by which ranks check that they have opened the same. It covers the names, dtypes and
+    /// shapes, a store's ETags or the hub's commit, and 256 bytes from each of 8 tensors. So two files on
+    /// a disk that differ only elsewhere have one fingerprint. It may change with the release.
+    pub fn fingerprint(&self) -> Completion<'static, u32> {
+        let all = self.clone();
+        Completion::new(async move { fingerprint(all.entries(), &all.0.listing.version).await })
+    }
+
     /// A checkpoint of these tensors alone, each once, in this order.
     pub fn select(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
         let mut seen = HashSet::new();
@@ -183,7 +197,8 @@ impl Checkpoint {
     /// [cast](Entry::cast) of each. They load together, which is faster than one by one.
     pub fn with_entries(&self, entries: impl IntoIterator<Item = Entry>) -> Result<Self> {
         let entries = entries.into_iter().collect();
-        let listing = Listing { entries, ..Listing::new(self.format()) };
+        let version = self.0.listing.version.clone();
+        let listing = Listing { entries, version, ..Listing::new(self.format()) };
         Self::with_metadata(self.0.name.clone(), listing, self.0.metadata.clone())
     }
 
@@ -216,7 +231,7 @@ impl Checkpoint {
     /// None is ever spilled. A use that reads a file that has changed fails. Saving over the file
     /// works, since the tensors keep the old one open.
     ///
-    /// A file that is [fetched in ranges](Self::from_range_reader) is loaded instead.
+    /// The file of a [range reader](Self::from_range_reader) is loaded instead.
     pub fn attach(&self, device: &Device) -> Completion<'static, BTreeMap<String, Tensor>> {
         let checkpoint = self.clone();
         let owned = device.clone();
@@ -227,7 +242,7 @@ impl Checkpoint {
         })
     }
 
-    fn by_name(&self, tensors: &[Tensor], places: &[usize]) -> BTreeMap<String, Tensor> {
+    pub(crate) fn by_name(&self, tensors: &[Tensor], places: &[usize]) -> BTreeMap<String, Tensor> {
         let tensors = places.iter().map(|&place| tensors[place].clone());
         self.entries().iter().map(|entry| entry.name.clone()).zip(tensors).collect()
     }

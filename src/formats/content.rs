@@ -20,13 +20,33 @@ pub(super) enum Content {
     Buffered(Arc<dyn Buffered>),
 }
 
-pub(super) trait Buffered: MaybeSend + MaybeSync {
+/// What a read waits for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Reach {
+    /// The processor and the disk.
+    Local,
+    /// A network, on threads of the library's, so that any thread may block on it.
+    Store,
+    /// The user's `RangeReader`, which may need the caller's executor.
+    Reader,
+}
+
+pub(super) trait Buffered: MaybeSend + MaybeSync + 'static {
     /// A cursor that is asked for nothing past `end`, which may lie past the content.
     fn cursor(self: Arc<Self>, end: u64) -> Box<dyn Cursor>;
 
-    /// Whether a cursor waits for anything but the processor and the disk.
-    fn is_remote(&self) -> bool {
-        false
+    fn reach(&self) -> Reach {
+        Reach::Local
+    }
+
+    /// The bytes of `range`, which are whole elements, beside any other reads.
+    fn fetch(self: Arc<Self>, range: Range<u64>) -> BoxFuture<'static, Result<Vec<u8>>> {
+        Box::pin(read_new(self.cursor(range.end), range))
+    }
+
+    /// The most memory that fetching so many bytes takes: them, a window of the source, and its answer.
+    fn cost_of_fetching(&self, len: u64) -> u64 {
+        3 * len
     }
 
     /// Whether a cursor gets to any offset at no cost, once the content is verified.
@@ -53,8 +73,11 @@ impl Content {
         }
     }
 
-    pub fn is_remote(&self) -> bool {
-        matches!(self, Self::Buffered(content) if content.is_remote())
+    pub fn reach(&self) -> Reach {
+        match self {
+            Self::Direct(_) => Reach::Local,
+            Self::Buffered(content) => content.reach(),
+        }
     }
 
     pub fn is_seekable(&self) -> bool {
@@ -67,6 +90,13 @@ impl Content {
     pub fn pieces(&self, range: Range<u64>) -> Pieces {
         Pieces { cursor: self.cursor(range.end), left: range }
     }
+}
+
+pub(super) async fn read_new(mut cursor: Box<dyn Cursor>, range: Range<u64>) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    cursor.read(range.start, room(&mut bytes, range.end - range.start)?).await?;
+    cursor.verify().await?;
+    Ok(bytes)
 }
 
 impl Cursor for Arc<dyn ReadAt> {

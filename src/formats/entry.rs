@@ -8,12 +8,14 @@ use std::sync::{Arc, OnceLock};
 use futures_lite::future::block_on;
 use tensorferry_core::__private::{
     ForkSafeMutex, Plan, completion_on, completion_without_device, reshaped, rows_of,
+    staging_budget,
 };
 
-use super::content::Content;
+use super::content::{Content, Reach};
 use super::decoder::Decoder;
 use super::encoding::Encoding;
 use super::progress::Meter;
+use super::read_ahead::read_ahead;
 use super::selected::Selected;
 use super::{loading, unsupported};
 use crate::{
@@ -122,7 +124,7 @@ impl Entry {
     }
 
     /// One entry for each tensor, and the place among those of each given one.
-    pub(super) fn distinct(entries: &[Self]) -> (Cow<'_, [Self]>, Vec<usize>) {
+    pub(crate) fn distinct(entries: &[Self]) -> (Cow<'_, [Self]>, Vec<usize>) {
         if entries.iter().all(|entry| entry.tie.is_none()) {
             return (entries.into(), (0..entries.len()).collect());
         }
@@ -244,6 +246,13 @@ impl Entry {
         Self { decoder: decoder.clone().into(), ..self.clone() }
     }
 
+    /// The same tensor, whose elements are in `content` from `offset` on, as `dtype`. That is its own,
+    /// or what it is [widened](Self::before_widening) from.
+    pub(super) fn moved_to(&self, content: Content, offset: u64, dtype: DType) -> Self {
+        let moved = Self { dtype, content, offset, selected: None, ..self.clone() };
+        Self { tie: self.tie.clone(), ..moved.cast(self.dtype).expect("it was cast so before") }
+    }
+
     fn selected(&self) -> Selected {
         self.selected.as_deref().cloned().unwrap_or_else(|| Selected {
             plan: Plan::new(self.dtype, &self.shape),
@@ -268,6 +277,12 @@ impl Entry {
     pub(super) fn before_widening(&self) -> Option<Self> {
         let Selected { plan, sources } = self.selected.as_deref()?;
         Some(self.with(Selected { plan: plan.before_widening()?, sources: sources.clone() }))
+    }
+
+    /// The same entries, for code that reads all of them one by one, in this order. Remote ones are then
+    /// fetched ahead of it within the staging budget of `device`, as a checkpoint's load fetches them.
+    pub fn read_ahead(entries: &[Self], device: &Device) -> Vec<Self> {
+        read_ahead(entries, staging_budget(device)).into()
     }
 
     /// Copies this tensor, as [`Device::load`] does, and gives it its [name](Tensor::set_name).
@@ -319,10 +334,15 @@ impl Entry {
         &self,
         future: impl Future<Output = Result<T>> + MaybeSend + 'a,
     ) -> Completion<'a, T> {
-        match self.content.is_remote() {
-            true => Completion::new(future),
-            false => completion_without_device(future),
+        match self.is_a_source() {
+            true => completion_without_device(future),
+            false => Completion::new(future),
         }
+    }
+
+    /// Whether it serves as a [`ReadAt`].
+    pub(crate) fn is_a_source(&self) -> bool {
+        self.content.reach() != Reach::Reader
     }
 
     fn checked_end(&self, offset: u64, len: u64) -> Result<u64> {
@@ -357,14 +377,14 @@ impl Entry {
 }
 
 /// The bytes that [`read_bytes`](Entry::read_bytes) gives. Reads that follow one another inflate a
-/// deflated member only once. A file that is fetched in ranges is refused, since this cannot wait.
+/// deflated member only once. The file of a [`RangeReader`](crate::RangeReader) is refused, since this cannot wait.
 impl ReadAt for Entry {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.checked_end(offset, buffer.len() as u64)?;
         let decoder = || self.decoder.get_or_init(Arc::default).lock();
         let read = match &self.content {
             Content::Direct(source) => source.read_at(self.offset + offset, buffer),
-            content if content.is_remote() => {
+            _ if !self.is_a_source() => {
                 Err(unsupported("it is fetched in ranges, which a source cannot wait for: load it"))
             }
             content if content.is_seekable() => {

@@ -1,6 +1,7 @@
 use std::fmt;
 use std::path::Path;
 
+use super::location::shown;
 use super::{invalid, unsupported};
 use crate::{Error, Result};
 
@@ -27,13 +28,13 @@ impl Format {
 
     /// The format to write that the extension of `path` stands for, in upper or lower case.
     pub fn from_extension(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let extension = path.extension().unwrap_or_default();
+        let path = shown(path.as_ref());
+        let extension = Path::new(&*path).extension().unwrap_or_default();
         let found =
             Self::WRITABLE.into_iter().find(|it| extension.eq_ignore_ascii_case(it.extension()));
         found.ok_or_else(|| {
             let known = Self::WRITABLE.map(|format| format!(".{}", format.extension())).join(", ");
-            invalid(format_args!("{}: the extension must be one of {known}", path.display()))
+            invalid(format_args!("{path}: the extension must be one of {known}"))
         })
     }
 

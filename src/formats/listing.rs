@@ -13,6 +13,8 @@ pub(super) struct Listing {
     pub missing: Vec<Skipped>,
     pub metadata: BTreeMap<String, MetadataValue>,
     pub warnings: Vec<String>,
+    /// What a store or the hub says tells these files from their other versions.
+    pub version: String,
 }
 
 impl Listing {
@@ -24,6 +26,7 @@ impl Listing {
             missing: Vec::new(),
             metadata: BTreeMap::new(),
             warnings: Vec::new(),
+            version: String::new(),
         }
     }
 

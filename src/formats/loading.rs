@@ -7,12 +7,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures_lite::future::yield_now;
 
-use tensorferry_core::__private::{reserve, reserve_to_widen, write_widened};
+use tensorferry_core::__private::{reserve, reserve_to_widen, staging_budget, write_widened};
 
+use super::Entry;
 use super::blob::Blob;
-use super::content::{Content, PIECE};
+use super::content::{Content, PIECE, read_new};
 use super::progress::Meter;
-use super::{Entry, room};
+use super::read_ahead::read_ahead;
 use crate::{Device, ReadAt, Result, Tensor};
 
 /// Loads the entries in order: small neighbours as a group, and each large one by itself.
@@ -21,6 +22,7 @@ pub(super) async fn load(
     entries: &[Entry],
     meter: &mut Meter<'_>,
 ) -> Result<Vec<Tensor>> {
+    let entries = &*read_ahead(entries, staging_budget(device));
     let mut tensors = Vec::with_capacity(entries.len());
     let mut buffer = Vec::new();
     for group in groups(entries) {
@@ -42,12 +44,12 @@ pub(super) async fn load(
     Ok(tensors)
 }
 
-/// A remote entry is loaded, since a device's threads cannot wait for it.
+/// A range reader's entry is loaded, since a device's threads cannot wait for it.
 pub(super) async fn attach(device: &Device, entries: &[Entry]) -> Result<Vec<Tensor>> {
     let mut tensors = Vec::with_capacity(entries.len());
     let decoder = Default::default();
-    for run in entries.chunk_by(|a, b| a.content.is_remote() == b.content.is_remote()) {
-        if run[0].content.is_remote() {
+    for run in entries.chunk_by(|a, b| a.is_a_source() == b.is_a_source()) {
+        if !run[0].is_a_source() {
             let total = run.iter().map(Entry::byte_len).sum();
             tensors.extend(load(device, run, &mut Meter::new(total, |_| {})).await?);
             continue;
@@ -147,7 +149,7 @@ async fn load_group(
     tensors.await
 }
 
-/// Neighbours in a remote file are one request.
+/// Neighbours in one content are one read.
 fn are_read_together(first: &Entry, second: &Entry) -> bool {
     let (Content::Buffered(a), Content::Buffered(b)) = (&first.content, &second.content) else {
         return false;
@@ -162,10 +164,7 @@ async fn source_of(run: &[Entry]) -> Result<(Arc<dyn ReadAt>, u64)> {
         return Ok((source.clone(), 0));
     }
     let end = run[run.len() - 1].range().end;
-    let mut cursor = first.content.cursor(end);
-    let mut bytes = Vec::new();
-    cursor.read(first.offset, room(&mut bytes, end - first.offset)?).await?;
-    cursor.verify().await?;
+    let bytes = read_new(first.content.cursor(end), first.offset..end).await?;
     Ok((Blob::in_memory(first.file.clone(), bytes).bytes, first.offset))
 }
 

@@ -18,12 +18,16 @@ mod decoder;
 mod encoding;
 mod entry;
 mod file;
+mod fingerprint;
 mod format;
 #[cfg(feature = "gguf")]
 mod gguf;
 mod listing;
 mod loading;
+mod location;
 mod metadata;
+#[cfg(all(feature = "_network", not(target_family = "wasm")))]
+mod network;
 #[cfg(feature = "npy")]
 mod numpy;
 mod opening;
@@ -31,6 +35,7 @@ mod outgoing;
 mod progress;
 #[cfg(feature = "pytorch")]
 mod pytorch;
+mod read_ahead;
 mod remote;
 #[cfg(feature = "safetensors")]
 mod safetensors;
@@ -42,6 +47,7 @@ mod sets;
 mod sniff;
 #[cfg(feature = "tensorproto")]
 pub mod tensor_proto;
+mod url;
 mod writer;
 #[cfg(feature = "_zip")]
 mod zip;

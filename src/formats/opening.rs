@@ -3,6 +3,8 @@
 use std::path::Path;
 
 use super::blob::Blob;
+use super::content::Reach;
+use super::location::Location;
 #[cfg(feature = "_sets")]
 use super::sets;
 use super::sniff::{self, Kind};
@@ -10,27 +12,32 @@ use super::{Format, Listing};
 use crate::{ErrorKind, GIB, Result};
 
 pub(super) fn list_path(path: &Path) -> Result<Listing> {
-    #[cfg(feature = "_sets")]
-    if path.is_dir() {
-        return sets::list_folder(path);
-    } else if let Some(index) = sets::index_in_place_of(path) {
-        return list_file(&index);
-    }
-    list_file(path)
+    let location = Location::parse(path)?;
+    location.conclude(list_location(&location))
 }
 
-pub(super) fn list_file(path: &Path) -> Result<Listing> {
-    list(&Blob::open(path)?, Some(path))
+fn list_location(location: &Location) -> Result<Listing> {
+    #[cfg(feature = "_sets")]
+    if location.is_dir() {
+        return sets::list_folder(location);
+    } else if let Some(index) = sets::index_in_place_of(location) {
+        return list_file(&index);
+    }
+    list_file(location)
+}
+
+pub(super) fn list_file(file: &Location) -> Result<Listing> {
+    list(&file.open()?, Some(file))
 }
 
 /// With its `path`, the file may lead to the others of a set.
-pub(super) fn list(blob: &Blob, path: Option<&Path>) -> Result<Listing> {
+pub(super) fn list(blob: &Blob, path: Option<&Location>) -> Result<Listing> {
     let head = blob.read(0..sniff::HEAD)?;
     list_as(sniff::identify(&head)?, blob, &head, path)
 }
 
 #[cfg_attr(not(feature = "_sets"), allow(unused_variables))]
-fn list_as(kind: Kind, blob: &Blob, head: &[u8], path: Option<&Path>) -> Result<Listing> {
+fn list_as(kind: Kind, blob: &Blob, head: &[u8], path: Option<&Location>) -> Result<Listing> {
     match kind {
         #[cfg(feature = "safetensors")]
         Kind::Safetensors => super::safetensors::list(blob, head),
@@ -40,6 +47,8 @@ fn list_as(kind: Kind, blob: &Blob, head: &[u8], path: Option<&Path>) -> Result<
         Kind::Gguf => super::gguf::list(blob, path),
         #[cfg(feature = "pytorch")]
         Kind::Pickle => super::pytorch::list_legacy(blob),
+        #[cfg(feature = "npy")]
+        Kind::Npy if blob.content().reach() == Reach::Store => super::numpy::list(blob),
         #[cfg(feature = "npy")]
         Kind::Npy => super::numpy::list(&blob.whole()?),
         #[cfg(feature = "_zip")]

@@ -4,13 +4,17 @@ use std::io::Write;
 
 use futures_lite::future::yield_now;
 
-use super::content::PIECE;
+use super::content::{PIECE, Reach};
 use super::progress::Meter;
+use super::read_ahead::read_ahead;
 use super::{Entry, io_failed, room, unsupported};
 use crate::{Completion, DType, Error, MIB, MaybeSend, Result, Shape, Tensor, TensorMut};
 
 /// What is written in one poll. Deflating it takes tens of milliseconds.
 const STEP: usize = MIB as usize;
+
+/// A save has no device, whose staging budget would set this.
+const READ_AHEAD: u64 = 64 * MIB;
 
 /// Gathers the writes of headers and small tensors.
 pub(super) const SINK_BUFFER: usize = 1 << 16;
@@ -68,6 +72,18 @@ impl Outgoing<'_> {
     pub fn blame(&self, error: Error) -> Error {
         error.context(format_args!("tensor {:?}", self.name()))
     }
+}
+
+/// Has the remote entries among these, which will be written in this order, fetched ahead.
+pub(super) fn foresee(tensors: &mut [Outgoing<'_>]) {
+    let entries = tensors.iter_mut().filter_map(|tensor| match tensor {
+        Outgoing::Entry(entry) if entry.content.reach() != Reach::Local => Some(entry),
+        _ => None,
+    });
+    let places: Vec<_> = entries.collect();
+    let entries: Vec<_> = places.iter().map(|entry| Entry::clone(entry)).collect();
+    let ahead = read_ahead(&entries, READ_AHEAD).into_owned();
+    places.into_iter().zip(ahead).for_each(|(place, entry)| *place = entry);
 }
 
 /// The one buffer that every tensor passes through.

@@ -4,21 +4,28 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use futures_lite::future::block_on;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use tensorferry_core::__private::ForkSafeMutex;
 
+use super::Listing;
 use super::blob::Blob;
-use super::content::{Buffered, Content, Cursor, PIECE};
-use super::{Listing, reserve};
+use super::content::{Buffered, Content, Cursor, PIECE, Reach, read_new};
 use crate::backend::BoxFuture;
-use crate::{Error, ErrorKind, KIB, MaybeSend, MaybeSync, ReadAt, Result};
+use crate::{Error, ErrorKind, KIB, MIB, MaybeSend, MaybeSync, ReadAt, Result};
 
+/// How many requests are in flight at most.
+pub(super) const MAX_REQUESTS: usize = 64;
+/// A read that was not foreseen is cut into requests of this size, a piece's worth at a time.
+const REQUEST: usize = 2 * MIB as usize;
 /// Parts of a header that lie this close are one request.
 const GAP: u64 = 64 * KIB;
 
 /// A file whose bytes have to be waited for: HTTP range requests, a browser's `File`, an object
 /// store. See [`Checkpoint::from_range_reader`](crate::Checkpoint::from_range_reader).
 ///
-/// The file must not change meanwhile. Over HTTP, send `If-Match`.
+/// Many reads run at once, and one whose bytes are no longer needed is dropped. The file must not
+/// change meanwhile. Over HTTP, send `If-Match`.
 pub trait RangeReader: MaybeSend + MaybeSync + 'static {
     /// The size of the file in bytes. It is asked for once.
     fn size(&self) -> impl Future<Output = Result<u64>> + MaybeSend;
@@ -35,67 +42,93 @@ pub(super) async fn list(
     reader: impl RangeReader,
     list: fn(&Blob) -> Result<Listing>,
 ) -> Result<Listing> {
-    let remote = Arc::new(Remote { len: reader.size().await?, reader });
-    let mut parts = Parts::new();
+    let len = reader.size().await?;
+    let file: Arc<dyn Buffered> = Arc::new(Remote { len, reader, reach: Reach::Reader });
+    let fetched = Arc::new(Fetched { file, parts: Default::default(), missed: Default::default() });
     loop {
-        let file = remote.clone();
-        let fetched = Arc::new(Fetched { file, parts: parts.clone(), missed: Default::default() });
-        let bytes = fetched.clone();
-        let blob = Blob {
-            name: name.into(),
-            len: remote.len,
-            bytes,
-            local: None,
-            remote: Some(fetched.clone()),
-        };
-        let listing = list(&blob);
-        let missed = fetched.take_missed();
-        if missed.is_empty() {
+        let listing = list(&fetched.blob(name.into(), len));
+        if !fetched.fetch_missed().await? {
             return listing;
-        }
-        for range in missed {
-            let bytes = remote.fetch(range.clone()).await?;
-            let is_covered =
-                |start: &u64, old: &mut Arc<Vec<u8>>| start + old.len() as u64 <= range.end;
-            parts.extract_if(range.clone(), is_covered).for_each(drop);
-            parts.insert(range.start, Arc::new(bytes));
         }
     }
 }
 
-/// By their starts. None lies within another.
-type Parts = BTreeMap<u64, Arc<Vec<u8>>>;
+/// A file whose `reader` needs no executor, so that a read of its header waits for what it lacks.
+/// `head` is its first bytes.
+#[allow(dead_code, reason = "a build may have no store")]
+pub(super) fn blocking(
+    name: Arc<str>,
+    len: u64,
+    head: Arc<Vec<u8>>,
+    reader: impl RangeReader,
+) -> Blob {
+    let file = Arc::new(Remote { len, reader, reach: Reach::Store });
+    let parts = ForkSafeMutex::new([(0, head)].into());
+    Arc::new(Fetched { file, parts, missed: Default::default() }).blob(name, len)
+}
+
+/// Runs the futures, up to `most` at a time, until one fails. The results are in their order.
+pub(super) async fn concurrently<T>(
+    futures: Vec<BoxFuture<'_, Result<T>>>,
+    most: usize,
+) -> Result<Vec<T>> {
+    stream::iter(futures).buffered(most).try_collect().await
+}
 
 /// What has been fetched of a file so far.
 pub(super) struct Fetched {
     file: Arc<dyn Buffered>,
-    parts: Parts,
+    /// By their starts. None lies within another.
+    parts: ForkSafeMutex<BTreeMap<u64, Arc<Vec<u8>>>>,
     missed: ForkSafeMutex<Vec<Range<u64>>>,
 }
 
 impl Fetched {
+    fn blob(self: &Arc<Self>, name: Arc<str>, len: u64) -> Blob {
+        Blob { name, len, bytes: self.clone(), local: None, remote: Some(self.clone()) }
+    }
+
     pub fn content(&self) -> Content {
         Content::Buffered(self.file.clone())
     }
 
-    /// Fails unless it has all of these, and notes those that it lacks.
+    /// Fetches those of these that it lacks. If it cannot wait for them, it notes them and fails.
     pub fn require(&self, ranges: impl Iterator<Item = Range<u64>>) -> Result<()> {
         let lacking: Vec<_> = ranges.filter(|range| self.get(range).is_none()).collect();
         if lacking.is_empty() {
             return Ok(());
         }
         self.missed.lock().extend(lacking);
-        Err(Error::new(ErrorKind::Io, "these bytes have yet to be fetched"))
+        match self.file.reach() {
+            Reach::Store => block_on(self.fetch_missed()).map(drop),
+            _ => Err(Error::new(ErrorKind::Io, "these bytes have yet to be fetched")),
+        }
     }
 
-    fn get(&self, range: &Range<u64>) -> Option<&[u8]> {
+    /// The part that has all of `range`, and where it has it.
+    fn get(&self, range: &Range<u64>) -> Option<(Arc<Vec<u8>>, usize)> {
         if range.is_empty() {
-            return Some(&[]);
+            return Some(Default::default());
         }
-        let (start, part) = self.parts.range(..=range.start).next_back()?;
-        part.get(
-            usize::try_from(range.start - start).ok()?..usize::try_from(range.end - start).ok()?,
-        )
+        let parts = self.parts.lock();
+        let (start, part) = parts.range(..=range.start).next_back()?;
+        (range.end - start <= part.len() as u64)
+            .then(|| (part.clone(), (range.start - start) as usize))
+    }
+
+    /// Whether there were any.
+    async fn fetch_missed(&self) -> Result<bool> {
+        let missed = self.take_missed();
+        let fetching = missed.iter().map(|range| self.file.clone().fetch(range.clone())).collect();
+        let fetched = concurrently(fetching, MAX_REQUESTS).await?;
+        let mut parts = self.parts.lock();
+        for (range, bytes) in missed.iter().zip(fetched) {
+            let is_covered =
+                |start: &u64, old: &mut Arc<Vec<u8>>| start + old.len() as u64 <= range.end;
+            parts.extract_if(range.clone(), is_covered).for_each(drop);
+            parts.insert(range.start, Arc::new(bytes));
+        }
+        Ok(!missed.is_empty())
     }
 
     fn take_missed(&self) -> Vec<Range<u64>> {
@@ -116,7 +149,8 @@ impl ReadAt for Fetched {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let range = offset..offset + buffer.len() as u64;
         self.require([range.clone()].into_iter())?;
-        buffer.copy_from_slice(self.get(&range).expect("it has them"));
+        let (part, start) = self.get(&range).expect("it has them");
+        buffer.copy_from_slice(&part[start..][..buffer.len()]);
         Ok(())
     }
 }
@@ -124,18 +158,10 @@ impl ReadAt for Fetched {
 struct Remote<R> {
     len: u64,
     reader: R,
+    reach: Reach,
 }
 
 impl<R: RangeReader> Remote<R> {
-    async fn fetch(&self, range: Range<u64>) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        reserve(&mut bytes, range.end - range.start)?;
-        for start in range.clone().step_by(PIECE as usize) {
-            bytes.extend(self.request(start..range.end.min(start + PIECE)).await?);
-        }
-        Ok(bytes)
-    }
-
     async fn request(&self, range: Range<u64>) -> Result<Vec<u8>> {
         let bytes = self.reader.read(range.clone()).await?;
         let cause = match bytes.len() as u64 {
@@ -154,19 +180,37 @@ impl<R: RangeReader> Buffered for Remote<R> {
         Box::new(self)
     }
 
-    fn is_remote(&self) -> bool {
+    fn reach(&self) -> Reach {
+        self.reach
+    }
+
+    fn is_seekable(&self) -> bool {
         true
+    }
+
+    fn fetch(self: Arc<Self>, range: Range<u64>) -> BoxFuture<'static, Result<Vec<u8>>> {
+        match range.end - range.start {
+            1..=PIECE => Box::pin(async move { self.request(range).await }),
+            _ => Box::pin(read_new(Box::new(self), range)),
+        }
+    }
+
+    fn cost_of_fetching(&self, len: u64) -> u64 {
+        len
     }
 }
 
 impl<R: RangeReader> Cursor for Arc<Remote<R>> {
     fn read<'a>(&'a mut self, offset: u64, buffer: &'a mut [u8]) -> BoxFuture<'a, Result<()>> {
-        Box::pin(async move {
-            if !buffer.is_empty() {
-                let bytes = self.request(offset..offset + buffer.len() as u64).await?;
-                buffer.copy_from_slice(&bytes);
-            }
-            Ok(())
-        })
+        let remote = &**self;
+        let fill = |(start, part): (u64, &'a mut [u8])| -> BoxFuture<'a, _> {
+            Box::pin(async move {
+                part.copy_from_slice(&remote.request(start..start + part.len() as u64).await?);
+                Ok(())
+            })
+        };
+        let requests =
+            (offset..).step_by(REQUEST).zip(buffer.chunks_mut(REQUEST)).map(fill).collect();
+        Box::pin(async { concurrently(requests, PIECE as usize / REQUEST).await.map(drop) })
     }
 }

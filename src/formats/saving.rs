@@ -7,9 +7,14 @@ use std::path::Path;
 
 use tensorferry_core::__private::releasing;
 
-use super::outgoing::{Outgoing, Pump, SINK_BUFFER, Sink};
+use super::outgoing::{Outgoing, Pump, SINK_BUFFER, Sink, foresee};
 use super::progress::{Callback, Meter};
 use super::{Format, invalid, io_failed, unsupported};
+#[cfg(not(target_family = "wasm"))]
+use super::{
+    location::shown,
+    url::{Scheme, Url},
+};
 use crate::{Completion, Device, MaybeSend, Result};
 
 #[derive(Default)]
@@ -27,8 +32,15 @@ impl<'a> Save<'a> {
         let path = path.to_owned();
         let devices = self.devices();
         let saving = Completion::new(async move {
-            let saved = self.write_files(&path, format?).await;
-            saved.map_err(|error| error.context(format_args!("could not write {}", path.display())))
+            let format = format?;
+            let saved = match Url::parse(&path) {
+                Some(Url { scheme: Scheme::Hub, .. }) => {
+                    Err(unsupported("the hub is only read: save to the disk, and use `hf upload`"))
+                }
+                Some(url) => self.upload(&url, format).await,
+                None => self.write_files(&path, format).await,
+            };
+            saved.map_err(|error| error.context(format_args!("could not write {}", shown(&path))))
         });
         releasing(&devices, saving)
     }
@@ -66,6 +78,27 @@ impl<'a> Save<'a> {
         #[cfg(feature = "safetensors")]
         super::sets::warn_of_index_beside(path);
         Ok(())
+    }
+
+    #[cfg(all(feature = "object-store", not(target_family = "wasm")))]
+    #[allow(unused_mut, reason = "only safetensors has shards")]
+    async fn upload(mut self, url: &Url<'_>, format: Format) -> Result<()> {
+        self.check(format)?;
+        let size = self.tensors.iter().map(Outgoing::size).sum();
+        let upload = super::network::Upload::to(url, size)?;
+        #[cfg(feature = "safetensors")]
+        if let Some(size) = self.max_shard_size {
+            let pump = &mut self.pump();
+            return super::sets::upload(&upload, self.tensors, size, &self.metadata, pump).await;
+        }
+        upload
+            .put(&upload.path, |mut sink| async move { self.write(&mut sink, format).await })
+            .await
+    }
+
+    #[cfg(not(any(feature = "object-store", target_family = "wasm")))]
+    async fn upload(self, url: &Url<'_>, _: Format) -> Result<()> {
+        Err(url.not_enabled())
     }
 
     fn pump(&mut self) -> Pump<'static> {
@@ -114,8 +147,11 @@ impl<'a> Save<'a> {
     #[allow(unused_variables, reason = "a build may have only formats that are not written")]
     async fn write(mut self, sink: &mut dyn Sink, format: Format) -> Result<()> {
         let pump = &mut self.pump();
-        #[allow(unused_mut, reason = "only the formats with one tensor take it out")]
         let mut tensors = self.tensors;
+        // That one chooses another order first.
+        if format != Format::Safetensors {
+            foresee(&mut tensors);
+        }
         match format {
             #[cfg(feature = "safetensors")]
             Format::Safetensors => {

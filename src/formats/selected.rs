@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_lite::future::yield_now;
 use tensorferry_core::__private::Plan;
 
-use super::content::{Buffered, Content, Cursor, PIECE};
+use super::content::{Buffered, Content, Cursor, PIECE, Reach};
 use super::room;
 use crate::backend::{BoxFuture, StridedCopy};
 use crate::{KIB, MIB, ReadAt, Result};
@@ -56,7 +56,7 @@ impl Buffered for Selected {
         let cursors = self.sources.iter().map(|(content, _)| content.cursor(u64::MAX)).collect();
         let size = self.plan.shape().byte_len_as(self.plan.dtype());
         // Going back in what is inflated means starting anew.
-        let is_decoded = |it: &Content| !it.is_seekable() && !it.is_remote();
+        let is_decoded = |it: &Content| !it.is_seekable() && it.reach() == Reach::Local;
         let goes_back = self.plan.sources_out_of_order().any(|it| is_decoded(&self.sources[it].0));
         let slab_size =
             (goes_back || self.plan.is_scattered()).then_some(LEAST_SLAB.max(size / MOST_SLABS));
@@ -64,8 +64,8 @@ impl Buffered for Selected {
         Box::new(Selecting { reader, end: end.min(size), slab_size, held: 0..0, slab: Vec::new() })
     }
 
-    fn is_remote(&self) -> bool {
-        self.sources.iter().any(|(content, _)| content.is_remote())
+    fn reach(&self) -> Reach {
+        self.sources.iter().map(|(content, _)| content.reach()).max().unwrap_or(Reach::Local)
     }
 
     fn is_seekable(&self) -> bool {
@@ -126,9 +126,9 @@ impl Reader {
         for (source, copy) in plan.copies(offset..offset + buffer.len() as u64) {
             let (content, start) = &sources[source];
             let cursor = &mut self.cursors[source];
-            let windows = match content.is_remote() {
-                true => copy.windows(0, REMOTE_GAP, PIECE),
-                false => copy.windows(0, StridedCopy::SMALL_GAP, WINDOW),
+            let windows = match content.reach() {
+                Reach::Local => copy.windows(0, StridedCopy::SMALL_GAP, WINDOW),
+                _ => copy.windows(0, REMOTE_GAP, (buffer.len() as u64).clamp(WINDOW, PIECE)),
             };
             for (range, copy) in windows {
                 if let Some(run) = copy.as_run() {

@@ -21,3 +21,5 @@ mod selections;
 mod sharding;
 mod shards;
 mod tensor_proto;
+#[cfg(feature = "object-store")]
+mod web;

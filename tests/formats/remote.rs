@@ -4,7 +4,10 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use serde_json::json;
-use tensorferry::{Checkpoint, DType, Error, ErrorKind, GIB, MIB, RangeReader, Result};
+use tensorferry::{
+    Checkpoint, CheckpointWriter, DType, Device, Entry, Error, ErrorKind, Format, GIB, KIB, MIB,
+    Options, RangeReader, Result,
+};
 
 use crate::recognition::in_every_format;
 use crate::samples::*;
@@ -17,6 +20,8 @@ pub struct Server {
     size: u64,
     answer: Arc<Answer>,
     requests: Arc<Mutex<Vec<Range<u64>>>>,
+    /// The bytes that are being asked for now, and the most that ever were.
+    in_flight: Arc<Mutex<(u64, u64)>>,
 }
 
 impl Server {
@@ -24,7 +29,7 @@ impl Server {
         size: u64,
         answer: impl Fn(Range<u64>) -> Result<Vec<u8>> + Send + Sync + 'static,
     ) -> Self {
-        Self { size, answer: Arc::new(answer), requests: Arc::default() }
+        Self { size, answer: Arc::new(answer), requests: Arc::default(), in_flight: Arc::default() }
     }
 
     pub fn of(bytes: Vec<u8>) -> Self {
@@ -35,6 +40,10 @@ impl Server {
 
     pub fn open(&self) -> Result<Checkpoint> {
         Checkpoint::from_range_reader("models/a.bin", self.clone()).wait()
+    }
+
+    fn most_in_flight(&self) -> u64 {
+        std::mem::take(&mut self.in_flight.lock().unwrap().1)
     }
 
     /// The sizes of those since the last call.
@@ -51,9 +60,20 @@ impl RangeReader for Server {
     async fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
         assert!(!range.is_empty() && range.end <= self.size && range.end - range.start <= 16 * MIB);
         self.requests.lock().unwrap().push(range.clone());
+        {
+            let (now, most) = &mut *self.in_flight.lock().unwrap();
+            *now += range.end - range.start;
+            *most = (*most).max(*now);
+        }
         futures_lite::future::yield_now().await;
+        self.in_flight.lock().unwrap().0 -= range.end - range.start;
         (self.answer)(range)
     }
+}
+
+fn with_staging(budget: u64) -> Device {
+    let options = Options::new().device("cpu").budget(64 * MIB).staging_budget(budget);
+    tensorferry::open(options).wait().unwrap()
 }
 
 #[test]
@@ -61,12 +81,12 @@ fn only_the_wanted_bytes_are_fetched_and_neighbours_together() {
     let shapes = [("a", 10), ("b", 0), ("c", 30), ("d", 40), ("e", 5 * MIB + 1)];
     let members = shapes.map(|(name, rows)| member(name, DType::U8, &[rows, 4]));
     let server = Server::of(safetensors(&members));
-    let device = cpu(64 * MIB);
+    let device = with_staging(256 * MIB);
     let checkpoint = server.open().unwrap();
     assert!(server.requests().iter().sum::<u64>() < 500);
 
     checkpoint.load(&device).wait().unwrap();
-    assert_eq!(server.requests(), [320, 16 * MIB, 4 * MIB + 4]);
+    assert_eq!(server.requests(), [8 * MIB, 8 * MIB, 4 * MIB + 324]);
     checkpoint.select(["a", "d"]).unwrap().load(&device).wait().unwrap();
     assert_eq!(server.requests(), [40, 160]);
     let part =
@@ -74,6 +94,48 @@ fn only_the_wanted_bytes_are_fetched_and_neighbours_together() {
     assert_holds(&part, &rows(&members[4], 1000..1003).bytes);
     assert_eq!(server.requests(), [12]);
     assert_has(&checkpoint, &members);
+}
+
+#[test]
+fn many_ranges_are_fetched_at_once_within_the_staging_budget() {
+    let members: Vec<_> =
+        (0..40).map(|n| member(&format!("{n:02}"), DType::F32, &[n * n, 256])).collect();
+    let server = Server::of(safetensors(&members));
+    let checkpoint = server.open().unwrap();
+    server.requests();
+    for budget in [64 * KIB, MIB, 8 * MIB] {
+        let tensors = checkpoint.load(&with_staging(budget)).wait().unwrap();
+        members.iter().for_each(|it| assert_holds(&tensors[&it.name], &it.bytes));
+        assert_eq!(server.most_in_flight(), budget);
+        assert_eq!(server.requests().iter().sum::<u64>(), checkpoint.byte_len());
+    }
+
+    let halves = checkpoint.entries().iter().map(|entry| entry.cast(DType::F16).unwrap());
+    let halves = checkpoint.with_entries(halves).unwrap();
+    halves.load(&with_staging(8 * MIB)).wait().unwrap();
+    assert!((2 * MIB..=8 * MIB).contains(&server.most_in_flight()));
+    let writer = CheckpointWriter::new().entries(checkpoint.entries());
+    writer.write_to(std::io::sink(), Format::Safetensors).wait().unwrap();
+    assert_eq!(server.most_in_flight(), checkpoint.byte_len());
+}
+
+#[test]
+fn entries_that_are_read_ahead_can_be_read_in_any_order() {
+    let members: Vec<_> =
+        (0..30).map(|n| member(&format!("{n:02}"), DType::F64, &[n, 999])).collect();
+    let server = Server::of(safetensors(&members));
+    let checkpoint = server.open().unwrap();
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..20 {
+        let mut chosen: Vec<_> = (0..30).filter(|_| random.u8(..4) > 0).collect();
+        chosen.rotate_left(random.usize(..10));
+        let entries: Vec<_> = chosen.iter().map(|&n| checkpoint.entries()[n].clone()).collect();
+        let ahead = Entry::read_ahead(&entries, &with_staging(random.u64(64 * KIB..MIB)));
+        for at in (0..40).map(|_| random.usize(..chosen.len())) {
+            let expected = members.iter().find(|it| it.name == ahead[at].name()).unwrap();
+            assert!(read(&ahead[at]).unwrap() == *expected);
+        }
+    }
 }
 
 #[test]

@@ -20,6 +20,10 @@ const CAPTURE_UNSUPPORTED: i32 = 900;
 const INTEGRATED: i32 = 18;
 const COMPUTE_CAPABILITY_MAJOR: i32 = 75;
 const CONCURRENT_MANAGED_ACCESS: i32 = 89;
+const VIRTUAL_ADDRESS_MANAGEMENT: i32 = 102;
+const PAGE: usize = 2 << 20;
+const PEER_ACCESS_UNSUPPORTED: i32 = 217;
+const PEER_ACCESS_ALREADY_ENABLED: i32 = 704;
 const RELAXED: i32 = 2;
 
 macro_rules! levers {
@@ -49,6 +53,10 @@ levers! {
     KERNEL_RUNS = 0;
     UNPINNING = 0;
     PINNED_REGIONS = 0;
+    MAPS_MEMORY = 0;
+    ARE_PEERS = 1;
+    /// Copies between cards of which one had no access to the other's memory.
+    STAGED_COPIES = 0;
 }
 
 /// For each event, whether it was last recorded in a capture.
@@ -76,7 +84,22 @@ fn is_restricted() -> bool {
 
 /// The size and the context of each allocation, by address. Managed memory has context 0.
 static MEMORY: Mutex<BTreeMap<usize, (usize, usize)>> = Mutex::new(BTreeMap::new());
+/// The same for addresses that pages are mapped behind.
+static RESERVED: Mutex<BTreeMap<usize, (usize, usize)>> = Mutex::new(BTreeMap::new());
 thread_local!(static CONTEXTS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) });
+
+/// Each mapped page, with the contexts that may access it.
+static PAGES: Mutex<BTreeMap<usize, Vec<usize>>> = Mutex::new(BTreeMap::new());
+/// The contexts that may access what the other one has allocated without mapping.
+static PEERS: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+
+fn peer_reaches(context: usize, address: usize, len: usize) -> bool {
+    if MAPS_MEMORY.load(SeqCst) == 0 {
+        return PEERS.lock().unwrap().contains(&context);
+    }
+    let pages = PAGES.lock().unwrap();
+    (address / PAGE..(address + len).div_ceil(PAGE)).all(|page| pages[&page].contains(&context))
+}
 
 fn mode_is(mode: &str) -> bool {
     std::env::var("MOCK_CUDA").is_ok_and(|set| set == mode)
@@ -97,10 +120,12 @@ fn free_memory() -> usize {
 }
 
 fn on_card(address: usize, len: usize, context: usize) -> *mut u8 {
-    let memory = MEMORY.lock().unwrap();
-    let (start, (size, owner)) = memory.range(..=address).next_back().expect("no such memory");
+    let last = |all: &Mutex<BTreeMap<usize, _>>| {
+        all.lock().unwrap().range(..=address).next_back().map(|(&start, &rest)| (start, rest))
+    };
+    let (start, (size, owner)) = last(&MEMORY).max(last(&RESERVED)).expect("no such memory");
     assert!(
-        address + len <= start + size && [0, context].contains(owner),
+        address + len <= start + size && [0, context].contains(&owner),
         "not this card's memory"
     );
     address as *mut u8
@@ -137,6 +162,7 @@ export! {
         *value = match which {
             INTEGRATED => IS_INTEGRATED.load(SeqCst),
             COMPUTE_CAPABILITY_MAJOR => CARD_MAJOR.load(SeqCst),
+            VIRTUAL_ADDRESS_MANAGEMENT => MAPS_MEMORY.load(SeqCst),
             _ => (which == CONCURRENT_MANAGED_ACCESS).into(),
         }
     }
@@ -196,6 +222,34 @@ export! {
         }
         *address = allocate(size, current());
     }
+    cuDeviceCanAccessPeer(can: *mut i32) { *can = ARE_PEERS.load(SeqCst) }
+    cuCtxEnablePeerAccess() {
+        let mut peers = PEERS.lock().unwrap();
+        if ARE_PEERS.load(SeqCst) == 0 {
+            return PEER_ACCESS_UNSUPPORTED;
+        } else if peers.contains(&current()) {
+            return PEER_ACCESS_ALREADY_ENABLED;
+        }
+        peers.push(current());
+    }
+    cuMemGetAllocationGranularity(size: *mut usize) { *size = PAGE }
+    cuMemAddressReserve(address: *mut usize, size: usize) {
+        // It is never freed, and takes no memory until it is touched.
+        *address = (alloc_zeroed(Layout::array::<u8>(size + PAGE).unwrap()) as usize).next_multiple_of(PAGE);
+        RESERVED.lock().unwrap().insert(*address, (size, current()));
+    }
+    cuMemMap(address: usize, size: usize) {
+        PAGES.lock().unwrap().extend((address / PAGE..(address + size) / PAGE).map(|page| (page, Vec::new())));
+    }
+    cuMemUnmap(address: usize, size: usize) {
+        PAGES.lock().unwrap().retain(|page, _| !(address..address + size).contains(&(page * PAGE)));
+    }
+    cuMemSetAccess(address: usize, size: usize, access: &[i32; 3]) {
+        let context = access[1] as usize + 1;
+        assert!(context == current() || ARE_PEERS.load(SeqCst) != 0, "the cards are no peers");
+        let mut pages = PAGES.lock().unwrap();
+        (address / PAGE..(address + size) / PAGE).for_each(|page| pages.get_mut(&page).unwrap().push(context));
+    }
     cuMemAllocManaged(address: *mut usize, size: usize) { *address = allocate(size, 0) }
     cuMemFree_v2(address: usize) {
         spoil_if!(is_restricted());
@@ -213,6 +267,8 @@ export! {
         on_card(to, len, current()).copy_from(on_card(from, len, current()), len);
     }
     cuMemcpyPeerAsync(to: usize, to_context: usize, from: usize, from_context: usize, len: usize) {
+        let is_direct = peer_reaches(to_context, from, len) && peer_reaches(from_context, to, len);
+        STAGED_COPIES.fetch_add((!is_direct).into(), SeqCst);
         on_card(to, len, to_context).copy_from(on_card(from, len, from_context), len);
     }
     cuMemsetD32Async(to: usize, _zero: u32, words: usize) { on_card(to, 4 * words, current()).write_bytes(0, 4 * words) }
@@ -223,11 +279,9 @@ export!(if mode_is("stub") { STUB_LIBRARY } else { 0 } => cuInit);
 export!(0 =>
     cuGetErrorString cuDevicePrimaryCtxRelease_v2 cuStreamCreate cuStreamCreateWithPriority
     cuStreamDestroy_v2 cuEventDestroy_v2 cuEventSynchronize cuModuleLoadDataEx cuModuleUnload
-    cuModuleGetFunction
+    cuModuleGetFunction cuMemAddressFree cuMemCreate cuMemRelease
 );
 
 export!(NOT_SUPPORTED =>
-    cuMemHostAlloc cuMemFreeHost cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree
-    cuMemCreate cuMemRelease cuMemMap cuMemUnmap cuMemSetAccess cuModuleLoadData
-    cuModuleGetGlobal_v2 cuMemHostGetDevicePointer_v2
+    cuMemHostAlloc cuMemFreeHost cuModuleLoadData cuModuleGetGlobal_v2 cuMemHostGetDevicePointer_v2
 );

@@ -56,6 +56,28 @@ fn two_cards_copy_directly() {
 }
 
 #[test]
+fn peers_get_access_to_all_that_they_copy() {
+    with_mock("", || {
+        for (maps, are_peers) in [(1, 0), (0, 0), (1, 1), (0, 1)] {
+            mock::set(c"MAPS_MEMORY", maps);
+            mock::set(c"ARE_PEERS", are_peers);
+            mock::set(c"STAGED_COPIES", 0);
+            let cards = ["cuda:0", "cuda:1"].map(|name| card(name, 32 * MIB));
+            // Later pages are mapped after the first copy, and others anew after a trim.
+            for (len, [from, to]) in [(1000, [0, 1]), (9 * MIB + 1, [0, 1]), (5 * MIB, [1, 0])] {
+                let (tensor, bytes) = noisy(&cards[from], len, len);
+                assert!(
+                    tensor.copy_to(&cards[to]).wait().unwrap().to_bytes().wait().unwrap() == bytes
+                );
+                drop(tensor);
+                cards[from].trim().wait().unwrap();
+            }
+            assert_eq!(mock::get(c"STAGED_COPIES"), 3 * (1 - are_peers), "mapping: {maps}");
+        }
+    });
+}
+
+#[test]
 fn a_card_and_the_cpu_copy_through_the_host() {
     with_mock("", || {
         let card = card("cuda:1", 48 * MIB);

@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "each test file uses a part")]
 
 pub mod rigged;
+pub mod server;
 
 use std::fmt::Debug;
 

@@ -67,6 +67,10 @@ impl Checkpoint {
         tensors(py, device, self.0.attach(&device.inner))
     }
 
+    fn _fingerprint(&self, py: Python<'_>) -> PyResult<u32> {
+        wait(py, self.0.fingerprint())
+    }
+
     fn __getitem__(&self, name: &str) -> PyResult<Entry> {
         match self.0.entry(name) {
             Ok(entry) => Ok(Entry { entry: entry.clone(), checkpoint: self.0.clone() }),
@@ -128,6 +132,12 @@ impl Entry {
         Ok(Self { entry: entry.or_raise()?, checkpoint: self.checkpoint.clone() })
     }
 
+    pub fn read_ahead(all: &[PyRef<'_, Self>], device: &Device) -> PyResult<Vec<Self>> {
+        let entries: Vec<_> = all.iter().map(|it| it.entry.clone()).collect();
+        let ahead = tensorferry::Entry::read_ahead(&entries, &device.inner);
+        all.iter().zip(ahead).map(|(old, entry)| old.with(Ok(entry))).collect()
+    }
+
     /// Its bytes, and then zeros.
     pub fn padded(&self) -> impl ReadAt {
         struct Padded<'a>(&'a tensorferry::Entry);
@@ -184,6 +194,10 @@ impl Entry {
     #[pyo3(signature = (axis, start, stop, step=1))]
     fn slice(&self, axis: usize, start: u64, stop: u64, step: i64) -> PyResult<Self> {
         self.with(self.entry.slice(axis, start..stop).and_then(|entry| entry.step_by(axis, step)))
+    }
+
+    fn reshape(&self, shape: Vec<u64>) -> PyResult<Self> {
+        self.with(self.entry.reshape(shape))
     }
 
     fn permute(&self, axes: Vec<usize>) -> PyResult<Self> {

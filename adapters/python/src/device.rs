@@ -143,6 +143,11 @@ impl Device {
         wait(target.py(), tensor.write_from(entry.padded()))
     }
 
+    /// The same entries, which are fetched ahead of whoever loads all of them in this order.
+    fn _read_ahead(&self, entries: Vec<PyRef<'_, Entry>>) -> PyResult<Vec<Entry>> {
+        Entry::read_ahead(&entries, self)
+    }
+
     fn __eq__(&self, other: &Self) -> bool {
         self.inner == other.inner
     }

@@ -71,6 +71,8 @@ functions! {
     required cuCtxPushCurrent_v2(context: CUcontext);
     required cuCtxPopCurrent_v2(context: *mut CUcontext);
     required cuCtxGetDevice(device: *mut CUdevice);
+    optional cuDeviceCanAccessPeer(can: *mut i32, device: CUdevice, peer: CUdevice);
+    optional cuCtxEnablePeerAccess(peer: CUcontext, flags: u32);
     optional cuThreadExchangeStreamCaptureMode(mode: *mut u32);
 
     required cuMemGetInfo_v2(free: *mut usize, total: *mut usize);

@@ -4,27 +4,33 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{
-    CUdevice_attribute, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
-    CUmemAllocationProp, CUmemAllocationType, CUmemLocation, CUmemLocationType,
+    CUdevice, CUdevice_attribute, CUmemAccess_flags, CUmemAccessDesc,
+    CUmemAllocationGranularity_flags, CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
+    CUmemLocationType,
 };
 use tensorferry_core::__private::Mutex;
 use tensorferry_core::Result;
-use tensorferry_core::backend::{AddressSpace, Region};
+use tensorferry_core::backend::{AddressSpace, Region, RegionOwner, Span};
 
-use super::context::Context;
+use super::context::{Card, Context};
 use super::driver::call;
 
-fn location(context: &Context) -> CUmemLocation {
-    let fields = [CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, context.card.0];
+fn location(card: Card) -> CUmemLocation {
+    let fields = [CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, card.0];
     // SAFETY: it is a type and an id in every CUDA version. Only the id's field name differs.
     unsafe { std::mem::transmute::<[i32; 2], CUmemLocation>(fields) }
+}
+
+fn access_for(card: Card) -> CUmemAccessDesc {
+    let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    CUmemAccessDesc { location: location(card), flags }
 }
 
 fn properties(context: &Context) -> CUmemAllocationProp {
     // SAFETY: zero is valid for every field.
     let defaults = unsafe { std::mem::zeroed() };
     let type_ = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-    CUmemAllocationProp { type_, location: location(context), ..defaults }
+    CUmemAllocationProp { type_, location: location(context.card), ..defaults }
 }
 
 /// `None` if the card cannot map memory.
@@ -48,8 +54,14 @@ struct Reservation {
     context: Arc<Context>,
     address: u64,
     size: u64,
-    /// The size of each mapped page, by offset.
-    pages: Mutex<BTreeMap<u64, u64>>,
+    /// Those that are mapped, by offset.
+    pages: Mutex<BTreeMap<u64, Page>>,
+}
+
+struct Page {
+    size: u64,
+    /// The other cards that may access it.
+    peers: Vec<CUdevice>,
 }
 
 impl Reservation {
@@ -67,7 +79,7 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         // SAFETY: the region and the space are gone, and with them every use of these addresses.
         unsafe {
-            self.pages.lock().iter().for_each(|(&offset, &size)| self.unmap(offset, size));
+            self.pages.lock().iter().for_each(|(&offset, page)| self.unmap(offset, page.size));
             self.context.clean_up(|| call!(cuMemAddressFree(self.address, self.size as usize)));
         }
     }
@@ -84,20 +96,44 @@ impl Space {
         })?;
         Ok(Self(Arc::new(Reservation { context, address, size, pages: Mutex::default() })))
     }
+
+    /// Lets `peer` access the pages under `span`. Doing so for every page would slow all mapping.
+    pub fn grant(&self, span: &Span, peer: Card) -> Result<()> {
+        let Reservation { context, address, pages, .. } = &*self.0;
+        let start = span.address() - address;
+        let mut pages = pages.lock();
+        let under = pages.range_mut(..start + span.size()).rev();
+        for (&offset, page) in under.take_while(|(offset, page)| **offset + page.size > start) {
+            if !page.peers.contains(&peer.0) {
+                // SAFETY: the page is mapped.
+                context.enter(|| unsafe {
+                    call!(cuMemSetAccess(
+                        address + offset,
+                        page.size as usize,
+                        &access_for(peer),
+                        1
+                    ))
+                })?;
+                page.peers.push(peer.0);
+            }
+        }
+        Ok(())
+    }
 }
+
+impl RegionOwner for Space {}
 
 // SAFETY: each page is fresh memory that the card may read and write, until it is unmapped.
 unsafe impl AddressSpace for Space {
     fn region(&self) -> Region {
-        Region::on_device(self.0.address, self.0.size, self.0.clone())
+        Region::on_device(self.0.address, self.0.size, Self(self.0.clone()))
     }
 
     fn map(&mut self, offset: u64, size: u64) -> Result<()> {
         let context = &self.0.context;
         let address = self.0.address + offset;
         let len = size as usize;
-        let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let access = CUmemAccessDesc { location: location(context), flags };
+        let access = access_for(context.card);
         // SAFETY: the driver checks that the page is reserved and unmapped. The mapping keeps the
         // memory alive once the handle is released.
         context.enter(|| unsafe {
@@ -109,7 +145,7 @@ unsafe impl AddressSpace for Space {
             let usable = released.and_then(|()| call!(cuMemSetAccess(address, len, &access, 1)));
             usable.inspect_err(|_| self.0.unmap(offset, size))
         })?;
-        self.0.pages.lock().insert(offset, size);
+        self.0.pages.lock().insert(offset, Page { size, peers: Vec::new() });
         Ok(())
     }
 

@@ -220,7 +220,11 @@ unsafe impl Stream for CudaStream {
     }
 
     unsafe fn copy_from_peer(&mut self, peer: &dyn Executor, src: &Span, dst: &Span) -> Result<()> {
-        let from = super::context_of(peer)?.raw;
+        let peer = super::context_of(peer)?;
+        // The driver chooses which card's engine copies.
+        super::peer::grant(&peer, src, &self.context);
+        super::peer::grant(&self.context, dst, &peer);
+        let from = peer.raw;
         let to = self.context.raw;
         let len = src.size() as usize;
         // SAFETY: the caller vouches for the spans, each of which lies in its context.

@@ -10,11 +10,11 @@ use crate::selection::{Left, Selection, skipped, warn_of_skipped};
 
 #[derive(Debug, clap::Args)]
 pub struct Conversion {
-    /// A tensor file, the .index.json of a sharded set, or a model's folder
+    /// A tensor file, the .index.json of a sharded set, or a model's folder, by path or URL
     #[arg(value_name = "IN")]
     input: PathBuf,
 
-    /// The file to write or replace: .safetensors, .npz, .npy or .pb
+    /// The file or object to write or replace: .safetensors, .npz, .npy or .pb
     #[arg(value_name = "OUT")]
     output: PathBuf,
 

@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use serde::Serialize;
-use tensorferry::{Checkpoint, Device};
+use tensorferry::{Checkpoint, Device, Entry};
 
 use crate::Failure;
 use crate::arguments::{Arguments, open};
@@ -47,7 +47,7 @@ pub fn inspect(
 fn list(device: &Device, checkpoint: &Checkpoint) -> Result<Inspection, Failure> {
     let bar = progress("inspecting".into(), checkpoint.byte_len());
     let mut tensors = Vec::new();
-    for entry in checkpoint.entries() {
+    for entry in Entry::read_ahead(checkpoint.entries(), device) {
         let checksum = entry.load(device).wait()?.checksum().wait()?;
         tensors.push(Listed {
             name: entry.name().to_owned(),

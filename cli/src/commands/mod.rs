@@ -9,4 +9,4 @@ pub use conform::{ConformSettings, conform};
 pub use convert::{Conversion, convert};
 pub use devices::devices;
 pub use inspect::inspect;
-pub use stream::stream;
+pub use stream::{Settings as StreamSettings, stream};

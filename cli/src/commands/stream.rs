@@ -1,14 +1,36 @@
-use std::collections::BTreeSet;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use serde::Serialize;
-use tensorferry::{ByteSize, Checkpoint, Device, Entry, Error, Options, Result};
+use tensorferry::{ByteSize, Checkpoint, Device, Entry, Error, Options, Result, Tensor};
 
 use crate::arguments::{Arguments, open};
 use crate::output::{Report, progress, table};
 use crate::selection::{Left, Selection, skipped, warn_of_skipped};
 use crate::{Failure, sample};
+
+#[derive(Debug, clap::Args)]
+pub struct Settings {
+    /// A tensor file, the .index.json of a sharded set, or a model's folder, by path or URL
+    /// [default: a generated checkpoint of 156 MiB, under a budget of 96 MiB unless one is given]
+    file: Option<PathBuf>,
+
+    #[command(flatten)]
+    selection: Selection,
+
+    /// How often to go through the tensors
+    #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    passes: u32,
+
+    /// Leave the tensors in the file until they are used, and never spill them
+    #[arg(long)]
+    attach: bool,
+
+    #[cfg(feature = "nccl")]
+    #[command(flatten)]
+    ranks: crate::ranks::Ranks,
+}
 
 #[derive(Serialize)]
 pub struct Streamed {
@@ -38,13 +60,8 @@ struct Phase {
     bytes_from_disk: u64,
 }
 
-pub fn stream(
-    arguments: &Arguments,
-    file: Option<&Path>,
-    selection: &Selection,
-    passes: u32,
-    attach: bool,
-) -> Result<Streamed, Failure> {
+pub fn stream(arguments: &Arguments, settings: &Settings) -> Result<Streamed, Failure> {
+    let Settings { file, selection, .. } = settings;
     let options = match file {
         Some(_) => arguments.options()?,
         None => arguments.options_over(Options::new().budget(sample::BUDGET))?,
@@ -56,25 +73,45 @@ pub fn stream(
     checkpoint.check_complete()?;
     warn_of_skipped(&checkpoint);
     let device = open(options)?;
-    arguments.traced(&device, || verify(&device, &checkpoint, passes, attach))
+    arguments.traced(&device, || verify(&device, &checkpoint, settings))
+}
+
+/// From the file by itself, so that no fault of the transfer path can cancel out.
+fn checksums(device: &Device, entries: &[Entry]) -> Result<Vec<u32>> {
+    each("reading".into(), &Entry::read_ahead(entries, device), |_, entry| entry.checksum().wait())
 }
 
 fn verify(
     device: &Device,
     checkpoint: &Checkpoint,
-    passes: u32,
-    attach: bool,
+    settings: &Settings,
 ) -> Result<Streamed, Failure> {
     let entries = checkpoint.entries();
-    // From the file by itself, so that no fault of the transfer path can cancel out.
-    let expected = each("reading".into(), entries, |_, entry| entry.checksum().wait())?;
-    let (tensors, load) = timed(device, || {
+    #[cfg(feature = "nccl")]
+    if let Some(group) = settings.ranks.join(device)? {
+        let expected = group.checksums(device, entries, |own| checksums(device, own))?;
+        return run(device, checkpoint, settings.passes, &expected, || group.load(checkpoint));
+    }
+    run(device, checkpoint, settings.passes, &checksums(device, entries)?, || {
         let bar = progress("loading".into(), checkpoint.byte_len());
-        let loading = match attach {
+        let loading = match settings.attach {
             true => checkpoint.attach(device),
             false => checkpoint.load_with_progress(device, |now| bar.set_position(now.done)),
         };
-        let mut by_name = loading.wait()?;
+        loading.wait()
+    })
+}
+
+fn run(
+    device: &Device,
+    checkpoint: &Checkpoint,
+    passes: u32,
+    expected: &[u32],
+    load: impl FnOnce() -> Result<BTreeMap<String, Tensor>>,
+) -> Result<Streamed, Failure> {
+    let entries = checkpoint.entries();
+    let (tensors, load) = timed(device, || {
+        let mut by_name = load()?;
         let tensors: Vec<_> =
             entries.iter().filter_map(|entry| by_name.remove(entry.name())).collect();
         tensors.iter().try_for_each(|tensor| tensor.ready().wait())?;

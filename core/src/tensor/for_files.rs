@@ -1,4 +1,4 @@
-//! What the file formats and DLPack in the `tensorferry` crate need beyond the public interface.
+//! What the file formats, DLPack and the groups in the `tensorferry` crate need beyond the public interface.
 
 use std::ops::{Range, RangeBounds};
 
@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::ops::{Scratch, Source};
 use crate::order::Completion;
 use crate::portable::MaybeSend;
-use crate::shape::{DType, IntoShape, Layout, Shape};
+use crate::shape::{DType, IntoShape, Layout, Shape, Tree};
 use crate::strided::{Plan, Strides};
 use crate::transfer::{Input, ReadAt};
 use crate::{mover, ops};
@@ -37,6 +37,11 @@ pub fn releasing<'a, T: MaybeSend + 'a>(
     mover::releasing(devices.iter().map(|device| device.mover().clone()).collect(), operation)
 }
 
+/// What [`Options::staging_budget`](crate::Options::staging_budget) has come to.
+pub fn staging_budget(device: &Device) -> u64 {
+    device.mover().link.staging_budget()
+}
+
 /// A tensor to write in pieces, placed as [`Device::load`] places one.
 pub async fn reserve(device: &Device, dtype: DType, shape: impl IntoShape) -> Result<TensorMut> {
     let value = Value::blank(device.clone(), Layout::new(dtype, shape)?);
@@ -44,7 +49,7 @@ pub async fn reserve(device: &Device, dtype: DType, shape: impl IntoShape) -> Re
     Ok(TensorMut(Tensor::new(value)))
 }
 
-/// The same, if the device has room for it now, and casts.
+/// As [`reserve`], if the device has room for it now, and casts.
 pub async fn reserve_to_widen(device: &Device, dtype: DType, shape: &Shape) -> Option<TensorMut> {
     let value = Value::blank(device.clone(), Layout::of(dtype, shape.clone()));
     let is_placed =
@@ -87,6 +92,36 @@ pub fn with_strides<'a>(
 /// within it.
 pub fn strided_plan(dtype: DType, shape: &Shape, strides: &[i64]) -> Plan {
     Plan::with_strides(Layout::of(dtype, shape.clone()), Strides::new(0, shape.dims(), strides))
+}
+
+/// A tensor of zeros that takes no memory until it is used.
+pub fn blank(device: &Device, dtype: DType, shape: Shape) -> Result<Tensor> {
+    Ok(Tensor::new(Value::blank(device.clone(), Layout::new(dtype, shape)?)))
+}
+
+/// A view of a tensor as one dimension of bytes.
+pub fn as_bytes(tensor: &Tensor) -> Result<Tensor> {
+    Ok(tensor.view(Layout::new(DType::U8, [tensor.byte_len()])?, 0))
+}
+
+/// As [`Tensor::is_on_device`].
+pub fn is_on_device(tensor: &TensorMut) -> bool {
+    tensor.0.is_on_device()
+}
+
+/// Copies the bytes of `source` to `offset` in `target`, whatever their dtypes.
+pub fn copy_bytes<'a>(
+    source: &'a Tensor,
+    target: &'a mut TensorMut,
+    offset: u64,
+) -> Completion<'a, ()> {
+    let checked = target.0.layout().check_range(offset, source.byte_len());
+    target.copy_to_offset(checked.map(|()| offset), source)
+}
+
+/// Refuses a tree that is deeper than the limit.
+pub fn check_depth<T>(tree: &Tree<T>) -> Result<()> {
+    tree.check_depth()
 }
 
 /// The shape that [`Tensor::reshape`] gives.

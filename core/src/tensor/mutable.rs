@@ -121,7 +121,7 @@ impl TensorMut {
         self.0.read_bytes(offset, target)
     }
 
-    fn copy_to_offset<'a>(
+    pub(super) fn copy_to_offset<'a>(
         &'a mut self,
         offset: Result<u64>,
         source: &'a Tensor,

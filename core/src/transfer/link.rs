@@ -101,6 +101,10 @@ impl Link {
         (1..=self.staging.slot_size.min(SMALLEST_UPLOAD)).contains(&size)
     }
 
+    pub fn staging_budget(&self) -> u64 {
+        self.staging.budget
+    }
+
     pub fn staging_reserved(&self) -> u64 {
         self.staging.reserved()
     }

@@ -21,7 +21,7 @@ const MIN_SLOTS: u64 = 8;
 pub(super) struct Staging {
     /// The size of a region, and so of the largest slot.
     pub slot_size: u64,
-    budget: u64,
+    pub budget: u64,
     pinned_budget: u64,
     pinning: Arc<Pinning>,
     streams: Arc<Streams>,

@@ -7,16 +7,15 @@ mod header;
 mod split;
 mod types;
 
-use std::path::Path;
-
 use self::header::{Described, Header};
 use self::types::Type;
 use super::blob::Blob;
+use super::location::Location;
 use super::{CUT_OFF, Entry, Format, Listing, big_endian, malformed};
 use crate::{DType, Result};
 
 /// With its `path`, a part of a split set leads to the others.
-pub(super) fn list(blob: &Blob, path: Option<&Path>) -> Result<Listing> {
+pub(super) fn list(blob: &Blob, path: Option<&Location>) -> Result<Listing> {
     split::complete(list_part(blob)?, path)
 }
 

@@ -1,22 +1,20 @@
 //! A model that `llama-gguf-split` has cut into parts, which only their names connect.
 
-use std::path::Path;
-
 use super::list_part;
-use crate::formats::blob::Blob;
+use crate::formats::location::Location;
 use crate::formats::sets::{ShardName, missing_shard};
 use crate::formats::{Listing, malformed};
 use crate::{MetadataValue, Result};
 
 /// The whole set, if `part` is one of a set.
-pub(super) fn complete(mut part: Listing, path: Option<&Path>) -> Result<Listing> {
+pub(super) fn complete(mut part: Listing, path: Option<&Location>) -> Result<Listing> {
     let (Some(index), Some(count @ 2..)) = place_of(&part) else { return Ok(part) };
     let what = format!("it is part {} of {count} of a split set", index + 1);
     let Some(path) = path else {
         part.warnings.push(format!("{what}, and has only that part's tensors"));
         return Ok(part);
     };
-    let name = path.file_name().and_then(|name| ShardName::parse(name.to_str()?));
+    let name = path.file_name().and_then(ShardName::parse);
     let name = name.filter(|name| i128::from(name.count) == count).ok_or_else(|| {
         malformed(format_args!(
             "{what}, and the others cannot be found: its name should end in -{:05}-of-{count:05}.gguf",
@@ -24,17 +22,17 @@ pub(super) fn complete(mut part: Listing, path: Option<&Path>) -> Result<Listing
         ))
     })?;
     let names: Vec<_> = name.all().collect();
-    let is_missing = |name: &&String| !path.with_file_name(name).exists();
-    if let missing @ [first, ..] = &names.iter().filter(is_missing).collect::<Vec<_>>()[..] {
+    let folder = path.parent();
+    if let missing @ [first, ..] = &folder.lacks(&names)[..] {
         return Err(missing_shard(first, missing.len(), names.len()));
     }
 
     let mut whole = Listing::new(part.format);
     let total = integer(&part, "split.tensors.count");
-    for (index, name) in (0..).zip(&names) {
+    let parts = folder.each(&names, |_, file| list_part(&file.open_shard()?));
+    for ((index, name), part) in (0..).zip(&names).zip(parts) {
         let in_part = |error: crate::Error| error.context(format_args!("part {name:?}"));
-        let blob = Blob::open_shard(&path.with_file_name(name)).map_err(in_part)?;
-        let part = list_part(&blob).map_err(in_part)?;
+        let part = part.map_err(in_part)?;
         if place_of(&part) != (Some(index), Some(count))
             || integer(&part, "split.tensors.count") != total
         {

@@ -5,7 +5,7 @@ use serde::{Serialize, Serializer};
 
 use super::{METADATA_KEY, PREFIX, check_holds};
 use crate::Result;
-use crate::formats::outgoing::{Outgoing, Pump, Sink};
+use crate::formats::outgoing::{Outgoing, Pump, Sink, foresee};
 use crate::formats::sniff::MAX_SAFETENSORS_HEADER;
 use crate::formats::{io_failed, unsupported};
 
@@ -27,6 +27,7 @@ pub async fn write(
     let header = header(&tensors, metadata)?;
     sink.write_all(&(header.len() as u64).to_le_bytes()).map_err(io_failed)?;
     sink.write_all(&header).map_err(io_failed)?;
+    foresee(&mut tensors);
     for tensor in tensors {
         pump.copy(tensor, sink).await?;
     }

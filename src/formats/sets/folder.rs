@@ -7,11 +7,11 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::index::{is_plain_relative, read_json};
-use super::names::{INDEX, Kind, ShardName, indexed_by, names_in};
+use super::names::{INDEX, Kind, ShardName, indexed_by};
 use super::some_of;
 use super::survey::{Form, Set, sets_in};
 use crate::Result;
-use crate::formats::blob::Blob;
+use crate::formats::location::Location;
 use crate::formats::opening::list_file;
 use crate::formats::{Listing, malformed, sniff, unsupported};
 
@@ -35,6 +35,15 @@ const CONVENTIONS: &[(Library, &str, &str, bool)] = &[
     (Library::Peft, "adapter_model", ".safetensors", false),
     (Library::Peft, "adapter_model", ".bin", false),
 ];
+
+/// The files that those libraries look for.
+#[allow(dead_code, reason = "only a web server is asked for them")]
+pub fn conventional_names() -> Vec<String> {
+    let name = |&(_, stem, extension, is_index): &(_, &str, &str, bool)| {
+        [stem, extension, if is_index { INDEX } else { "" }].concat()
+    };
+    CONVENTIONS.iter().map(name).collect()
+}
 
 /// Sets of an earlier tier are taken before any of a later one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,8 +83,8 @@ struct Config {
 
 impl Config {
     /// Any program may have written it, so one that cannot be read says nothing.
-    fn of(folder: &Path) -> Self {
-        let json = Blob::open(&folder.join("config.json")).and_then(|blob| read_json(&blob));
+    fn of(folder: &Location) -> Self {
+        let json = folder.join("config.json").open().and_then(|blob| read_json(&blob));
         let text = String::from_utf8_lossy(sniff::without_bom(json.as_deref().unwrap_or_default()));
         // Python writes these numbers, which JSON does not have.
         serde_json::from_str(&text.replace("Infinity", "0").replace("NaN", "0")).unwrap_or_default()
@@ -89,7 +98,7 @@ impl Config {
     }
 }
 
-pub fn list_folder(folder: &Path) -> Result<Listing> {
+pub fn list_folder(folder: &Location) -> Result<Listing> {
     let sets = sets_in(folder)?;
     let config = Config::of(folder);
     let is_pipeline = folder.join("model_index.json").exists() && config.library().is_none();
@@ -122,7 +131,7 @@ pub fn list_folder(folder: &Path) -> Result<Listing> {
     Ok(listing)
 }
 
-fn choose<'a>(folder: &Path, sets: &'a [Set], library: Option<Library>) -> Result<&'a Set> {
+fn choose<'a>(folder: &Location, sets: &'a [Set], library: Option<Library>) -> Result<&'a Set> {
     let indexed = sets.iter().filter_map(|set| indexed_by(set.file.to_str()?)).collect();
     let mut ranked: Vec<_> = sets.iter().map(|set| (rank(set, library, &indexed), set)).collect();
     for (rank, set) in &mut ranked {
@@ -203,10 +212,16 @@ fn rank(set: &Set, configured: Option<Library>, indexed: &HashSet<String>) -> Ra
 }
 
 /// Whether PyTorch's files can be read, and this set has one, rather than none or a Git LFS pointer.
-fn can_open(folder: &Path, set: &Set) -> bool {
+fn can_open(folder: &Location, set: &Set) -> bool {
     let is_there = |file: &Path| {
-        let head = Blob::open(&folder.join(file)).and_then(|blob| blob.read(0..sniff::HEAD));
-        head.and_then(|head| sniff::identify(&head)).is_ok()
+        let file = folder.join(file);
+        let head = || file.open().and_then(|blob| blob.read(0..sniff::HEAD));
+        // Opening a file of the hub would download all of it.
+        if file.is_local() {
+            head().and_then(|it| sniff::identify(&it)).is_ok()
+        } else {
+            file.exists()
+        }
     };
     let mut files = set.listed().iter().map(Path::new);
     cfg!(feature = "pytorch")
@@ -214,8 +229,9 @@ fn can_open(folder: &Path, set: &Set) -> bool {
 }
 
 /// Those that hold weights, as a pipeline's do.
-fn subfolders(folder: &Path) -> Vec<String> {
-    let mut names = names_in(folder).unwrap_or_default();
+fn subfolders(folder: &Location) -> Vec<String> {
+    let mut names = folder.names().unwrap_or_default();
+    names.retain(|name| folder.join(name).is_dir());
     names.retain(|name| sets_in(&folder.join(name)).is_ok_and(|sets| !sets.is_empty()));
     names.iter().map(|name| format!("{:?}", format!("{}/", name.display()))).collect()
 }

@@ -7,7 +7,9 @@ use serde::Deserialize;
 
 use super::survey::{Form, sets_in};
 use super::{ShardName, Texts, missing_shard, some_of};
+use crate::backend::BoxFuture;
 use crate::formats::blob::Blob;
+use crate::formats::location::Location;
 use crate::formats::sniff::{self, MAX_SAFETENSORS_HEADER};
 use crate::formats::{
     CUT_OFF, Entry, Format, Listing, RangeReader, Skipped, invalid, malformed, opening, remote,
@@ -17,6 +19,7 @@ use crate::{Error, ErrorKind, Result};
 const MAX_INDEX: u64 = MAX_SAFETENSORS_HEADER;
 /// How much of a document that is no index its error shows.
 const EXCERPT: usize = 80;
+const SHARDS_AT_ONCE: usize = 16;
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object with a weight_map")]
@@ -34,12 +37,12 @@ pub struct Index {
 }
 
 /// `path` is where `blob` is.
-pub fn list_index(blob: &Blob, path: Option<&Path>) -> Result<Listing> {
+pub fn list_index(blob: &Blob, path: Option<&Location>) -> Result<Listing> {
     let index = Index::parse(&read_json(blob)?)?;
     let path = path.ok_or_else(|| {
         invalid("it is the index of a sharded set, which `Checkpoint::from_index` opens")
     })?;
-    let listing = index.list_files(path.parent().unwrap_or(path));
+    let listing = index.list_files(&path.parent());
     // A save replaces the index before any shard, so if it is still there, they are all its own.
     if !blob.is_in_place() {
         return Err(Error::new(ErrorKind::Io, "the set was replaced while it was being opened"));
@@ -48,8 +51,8 @@ pub fn list_index(blob: &Blob, path: Option<&Path>) -> Result<Listing> {
 }
 
 impl Index {
-    pub fn open(path: &Path) -> Result<Self> {
-        Self::parse(&read_json(&Blob::open(path)?)?)
+    pub fn open(file: &Location) -> Result<Self> {
+        Self::parse(&read_json(&file.open()?)?)
     }
 
     pub fn parse(json: &[u8]) -> Result<Self> {
@@ -83,27 +86,24 @@ impl Index {
 
     /// Whether a shard holds nothing but what this takes from it, or is numbered as only shards are.
     #[cfg_attr(target_family = "wasm", allow(dead_code, reason = "only a save asks"))]
-    pub fn takes_all_of(&self, folder: &Path, shard: &str) -> bool {
+    pub fn takes_all_of(&self, folder: &Location, shard: &str) -> bool {
         let is_taken = |entry: &Entry| self.shard_of.get(&entry.name).is_some_and(|it| it == shard);
-        let listing =
-            || Blob::open(&folder.join(shard)).and_then(|blob| opening::list_shard(&blob));
+        let listing = || folder.join(shard).open().and_then(|blob| opening::list_shard(&blob));
         ShardName::parse(shard).is_some()
             || listing().is_ok_and(|it| it.entries.iter().all(is_taken))
     }
 
-    fn list_files(&self, folder: &Path) -> Result<Listing> {
-        let is_missing = |shard: &&String| matches!(folder.join(shard).try_exists(), Ok(false));
-        if let missing @ [first, ..] =
-            &self.shards.iter().filter(is_missing).collect::<Vec<_>>()[..]
-        {
+    fn list_files(&self, folder: &Location) -> Result<Listing> {
+        let shards: Vec<_> = self.shards.iter().cloned().collect();
+        if let missing @ [first, ..] = &folder.lacks(&shards)[..] {
             return Err(self.explain_missing(folder, first, missing.len()));
         }
-        let open = |shard| opening::list_shard(&Blob::open_shard(&folder.join(shard))?);
-        let listings = self.shards.iter().map(|shard| open(shard).map_err(in_shard(shard)));
-        Ok(self.join(listings.collect::<Result<_>>()?))
+        let list = |file: Location| opening::list_shard(&file.open_shard()?);
+        let listings = folder.each(&shards, |shard, file| list(file).map_err(in_shard(shard)));
+        Ok(self.join(listings.into_iter().collect::<Result<_>>()?))
     }
 
-    fn explain_missing(&self, folder: &Path, first: &str, missing: usize) -> Error {
+    fn explain_missing(&self, folder: &Location, first: &str, missing: usize) -> Error {
         let all = self.shards.len();
         if !self.pending.is_empty() {
             return malformed(format_args!(
@@ -132,12 +132,12 @@ impl Index {
         self,
         mut reader_for: impl FnMut(&str) -> R,
     ) -> Result<Listing> {
-        let mut listings = Vec::new();
+        let mut listings: Vec<BoxFuture<'_, _>> = Vec::new();
         for shard in &self.shards {
-            let listing = remote::list(shard, reader_for(shard), opening::list_shard).await;
-            listings.push(listing.map_err(in_shard(shard))?);
+            let listing = remote::list(shard, reader_for(shard), opening::list_shard);
+            listings.push(Box::pin(async { listing.await.map_err(in_shard(shard)) }));
         }
-        Ok(self.join(listings))
+        Ok(self.join(remote::concurrently(listings, SHARDS_AT_ONCE).await?))
     }
 
     /// `listings` are those of the shards, in order.
@@ -203,7 +203,7 @@ fn check_size(size: u64) -> Result<()> {
 }
 
 /// The same on every system, and as a part of a URL: so no drive, no scheme, and either slash.
-pub(super) fn is_plain_relative(path: &str) -> bool {
+pub fn is_plain_relative(path: &str) -> bool {
     let goes_up = |part: &str| part.to_ascii_lowercase().replace("%2e", ".").trim() == "..";
     !path.trim().is_empty()
         && !path.trim_start().starts_with(['/', '\\'])

@@ -3,8 +3,12 @@
 mod folder;
 mod index;
 mod names;
+#[cfg(all(feature = "safetensors", not(target_family = "wasm")))]
+mod shards;
 mod survey;
 mod texts;
+#[cfg(all(feature = "safetensors", feature = "object-store", not(target_family = "wasm")))]
+mod upload;
 #[cfg(all(feature = "safetensors", not(target_family = "wasm")))]
 mod write;
 
@@ -12,8 +16,12 @@ pub(super) use folder::list_folder;
 pub(super) use index::{Index, list_index};
 pub(super) use names::{ShardName, index_in_place_of};
 pub(super) use texts::Texts;
+#[cfg(all(feature = "safetensors", feature = "object-store", not(target_family = "wasm")))]
+pub(super) use upload::upload;
 #[cfg(all(feature = "safetensors", not(target_family = "wasm")))]
 pub(super) use write::{save, warn_of_index_beside};
+#[allow(unused_imports, reason = "a build may have no network")]
+pub(super) use {folder::conventional_names, index::is_plain_relative};
 
 use crate::{Error, ErrorKind};
 

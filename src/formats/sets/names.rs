@@ -1,10 +1,6 @@
 //! How the libraries name the files of a model.
 
-use std::fs;
-use std::path::{Path, PathBuf};
-
-use crate::Result;
-use crate::formats::io_failed;
+use crate::formats::location::Location;
 
 pub(super) const INDEX: &str = ".index.json";
 
@@ -62,20 +58,25 @@ pub(super) fn indexed_by(name: &str) -> Option<String> {
     matches!(extension, "safetensors" | "bin").then(|| format!("{stem}.{variant}.{extension}"))
 }
 
-/// The index of a set that is saved under `path`.
-pub(super) fn index_for(path: &Path) -> Option<PathBuf> {
-    let name = path.file_name()?.to_str()?;
-    Some(path.with_file_name(match name.splitn(3, '.').collect::<Vec<_>>()[..] {
+/// The index of a set that is saved under this name.
+pub(super) fn index_for(name: &str) -> String {
+    match name.splitn(3, '.').collect::<Vec<_>>()[..] {
         [stem @ ("model" | "diffusion_pytorch_model"), variant, "safetensors"] => {
             format!("{stem}.safetensors.index.{variant}.json")
         }
         _ => format!("{name}{INDEX}"),
-    }))
+    }
 }
 
-/// The same, if there is such an index and no such file.
-pub fn index_in_place_of(path: &Path) -> Option<PathBuf> {
-    index_for(path).filter(|index| path.symlink_metadata().is_err() && index.exists())
+/// The index of a set that was saved as `file`, if there is one.
+pub(super) fn index_beside(file: &Location) -> Option<Location> {
+    Some(file.parent().join(index_for(file.file_name()?))).filter(Location::exists)
+}
+
+/// The same, if there is no such file.
+pub fn index_in_place_of(file: &Location) -> Option<Location> {
+    let is_there = file.exists() || (file.is_local() && file.path.is_symlink());
+    if is_there { None } else { index_beside(file) }
 }
 
 /// A name such as `model-00001-of-00003.safetensors`.
@@ -101,14 +102,4 @@ impl<'a> ShardName<'a> {
         let Self { stem, count, extension, digits } = self;
         (1..=count).map(move |it| format!("{stem}-{it:0digits$}-of-{count:0digits$}.{extension}"))
     }
-}
-
-/// The names in a folder, sorted, without hidden ones such as macOS's `._model.safetensors`.
-pub(super) fn names_in(folder: &Path) -> Result<Vec<std::ffi::OsString>> {
-    let list = fs::read_dir(Path::new(".").join(folder));
-    let names = list.and_then(|list| list.map(|it| Ok(it?.file_name())).collect());
-    let mut names: Vec<std::ffi::OsString> = names.map_err(io_failed)?;
-    names.retain(|name| !name.as_encoded_bytes().starts_with(b"."));
-    names.sort();
-    Ok(names)
 }

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsString;
 use std::fmt;
-use std::path::Path;
 
 use super::Index;
-use super::names::{Kind, ShardName, indexed_by, kind_of, names_in};
+use super::names::{Kind, ShardName, indexed_by, kind_of};
 use crate::Result;
+use crate::formats::location::Location;
 
 pub(super) struct Set {
     /// Its one file, its index, or else its first shard.
@@ -29,10 +29,10 @@ pub(super) enum Form {
     },
 }
 
-pub(super) fn sets_in(folder: &Path) -> Result<Vec<Set>> {
+pub(super) fn sets_in(folder: &Location) -> Result<Vec<Set>> {
     let mut sets = Vec::new();
     let mut files = Vec::new();
-    for file in names_in(folder)? {
+    for file in folder.names()? {
         let name = file.to_string_lossy().into_owned();
         let Some(kind) = kind_of(&name).filter(|_| !folder.join(&file).is_dir()) else { continue };
         if indexed_by(&name).is_some() {

@@ -13,15 +13,13 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::Index;
-use super::names::{ShardName, index_for};
-use super::survey::sets_in;
+use super::names::index_beside;
+use super::shards::{Shards, earlier_files, index_json};
 use crate::Result;
 use crate::formats::atomic::{self, AtomicFile, Finished};
+use crate::formats::location::Location;
 use crate::formats::outgoing::{Outgoing, Pump};
-use crate::formats::{invalid, io_failed, safetensors};
-
-const EXTENSION: &str = "safetensors";
+use crate::formats::{io_failed, safetensors};
 
 pub async fn save(
     path: &Path,
@@ -31,28 +29,12 @@ pub async fn save(
     pump: &mut Pump<'_>,
 ) -> Result<()> {
     let path = &std::path::absolute(path).map_err(io_failed)?;
-    let name = path.file_name().and_then(|name| name.to_str());
-    let (Some(name), Some(folder), Some(index)) = (name, path.parent(), index_for(path)) else {
-        return Err(invalid("an index can only list shards whose names are Unicode"));
-    };
-    let total_size = tensors.iter().map(Outgoing::size).sum();
-    let shards = split(tensors, max_size);
-    let stem = name.rsplit_once('.').filter(|(_, it)| it.eq_ignore_ascii_case(EXTENSION));
-    let stem = stem.map_or(name, |(stem, _)| stem);
-    let names: Vec<_> = match shards.len() as u32 {
-        1 => vec![name.to_owned()],
-        count => ShardName { stem, count, extension: EXTENSION, digits: 5 }.all().collect(),
-    };
-    let mut shard_of = BTreeMap::new();
-    for (number, shard) in shards.iter().enumerate() {
-        safetensors::header(shard, metadata)?;
-        shard_of.extend(shard.iter().map(|tensor| (tensor.name().to_owned(), number)));
-    }
-    if names.len() > 1 && !super::index::is_plain_relative(&names[0]) {
-        return Err(invalid(format_args!("an index cannot list a shard named {:?}", names[0])));
-    }
+    let Shards { name, index, names, tensors: shards, shard_of, total_size } =
+        Shards::of(path, tensors, max_size, metadata)?;
+    let folder = path.parent().expect("it is absolute, and has a name");
     fs::create_dir_all(folder).map_err(io_failed)?;
-    let old = earlier_files(folder, &index, name, &names)?;
+    let old = earlier_files(&Location::local(folder), &index, &name, &names)?;
+    let index = folder.join(index);
     let mut permissions = None;
     for target in names.iter().map(|name| folder.join(name)).chain([index.clone(), path.clone()]) {
         let own = atomic::permissions_of(&target);
@@ -73,56 +55,9 @@ pub async fn save(
 
 /// A plain save removes nothing, so it can leave an index that some libraries would prefer.
 pub fn warn_of_index_beside(path: &Path) {
-    if let Some(index) = index_for(path).filter(|index| index.exists()) {
-        log::warn!("{} is saved beside the older set of {}", path.display(), index.display());
+    if let Some(index) = index_beside(&Location::local(path)) {
+        log::warn!("{} is saved beside the older set of {}", path.display(), index.path.display());
     }
-}
-
-/// In their order. A tensor that is larger than `max_size` is a shard by itself.
-fn split(tensors: Vec<Outgoing<'_>>, max_size: u64) -> Vec<Vec<Outgoing<'_>>> {
-    let mut shards = Vec::new();
-    let mut shard = Vec::new();
-    let mut size = 0;
-    for tensor in tensors {
-        if size + tensor.size() > max_size && !shard.is_empty() {
-            shards.push(std::mem::take(&mut shard));
-            size = 0;
-        }
-        size += tensor.size();
-        shard.push(tensor);
-    }
-    shards.push(shard);
-    shards
-}
-
-/// What is to go once the `new` files are in place: the `single` file, and the safetensors files in the
-/// folder that this index lists and no other does.
-fn earlier_files(
-    folder: &Path,
-    index: &Path,
-    single: &str,
-    new: &[String],
-) -> Result<BTreeSet<String>> {
-    let listed = Index::open(index).map(|old| {
-        let own = old.shards().filter(|shard| old.takes_all_of(folder, shard));
-        own.chain(old.pending.clone()).collect()
-    });
-    let mut old: BTreeSet<String> = listed.unwrap_or_default();
-    old.retain(|name| !name.contains(['/', '\\']) && name.ends_with(EXTENSION));
-    old.insert(single.into());
-    let replaced: BTreeSet<_> = new.iter().map(|name| &**name).chain([single]).collect();
-    for other in sets_in(folder)?.iter().filter(|set| Some(&*set.file) != index.file_name()) {
-        for name in other.listed() {
-            if replaced.contains(&**name) && folder.join(name).exists() {
-                return Err(invalid(format_args!(
-                    "it would replace {name:?}, which {other} lists too"
-                )));
-            }
-            old.remove(name);
-        }
-    }
-    new.iter().for_each(|name| _ = old.remove(name));
-    Ok(old)
 }
 
 struct Commit<'a> {
@@ -167,10 +102,8 @@ impl Commit<'_> {
     }
 
     fn write_index(&self, names: &[String], metadata: serde_json::Value) -> io::Result<()> {
-        let shards = self.shard_of.iter().map(|(tensor, &number)| (tensor, &names[number]));
-        let index = json!({"metadata": metadata, "weight_map": shards.collect::<BTreeMap<_, _>>()});
         let mut file = AtomicFile::create_part(self.index, self.path, self.permissions.clone())?;
-        writeln!(file, "{index:#}")?;
+        file.write_all(index_json(&self.shard_of, names, metadata).as_bytes())?;
         file.finish()?.commit()
     }
 }

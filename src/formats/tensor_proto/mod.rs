@@ -9,6 +9,8 @@ mod write;
 
 use std::sync::Arc;
 
+#[cfg(all(feature = "nccl", not(target_family = "wasm")))]
+pub(crate) use schema::Preamble;
 pub(super) use write::write;
 
 use self::read::Parsed;

@@ -46,8 +46,7 @@ pub(super) fn parse<S: ReadAt>(message: S, len: u64) -> Result<Result<Parsed<S>,
     if outline.shape.unknown_rank {
         return Err(malformed("its rank is unknown"));
     }
-    let dims: Vec<_> = outline.shape.dims.iter().map(|dim| dim.size).collect();
-    let shape = Shape::new(&dims).map_err(malformed)?;
+    let shape = outline.shape.to_shape().map_err(malformed)?;
     let size = shape.element_count() * width(dtype);
     check_size(size)?;
 

@@ -3,7 +3,7 @@
 use prost::Message;
 
 use crate::formats::unsupported;
-use crate::{DType, Result};
+use crate::{DType, Result, Shape};
 
 /// Protocol buffers end here. A message with few values may not expand past it either.
 const MAX_SIZE: u64 = i32::MAX as u64;
@@ -40,24 +40,40 @@ pub(super) const DTYPES: &[(i32, DType)] = &[
 ];
 
 /// The fields that come before the values.
-#[derive(Message)]
-pub(super) struct Preamble {
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Preamble {
     #[prost(int32, tag = "1")]
     pub dtype: i32,
     #[prost(message, optional, tag = "2")]
     pub shape: Option<ShapeProto>,
 }
 
-#[derive(Message)]
-pub(super) struct ShapeProto {
+impl Preamble {
+    /// A dtype that TensorFlow lacks gets no number.
+    pub fn new(dtype: DType, shape: &Shape) -> Self {
+        let known = DTYPES.iter().find(|(_, known)| *known == dtype);
+        let dims = shape.dims().iter().map(|&size| Dim { size: size as i64 }).collect();
+        let shape = Some(ShapeProto { dims, unknown_rank: false });
+        Self { dtype: known.map_or(0, |&(number, _)| number), shape }
+    }
+}
+
+impl ShapeProto {
+    pub fn to_shape(&self) -> Result<Shape> {
+        Shape::new(&self.dims.iter().map(|dim| dim.size).collect::<Vec<_>>())
+    }
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct ShapeProto {
     #[prost(message, repeated, tag = "2")]
     pub dims: Vec<Dim>,
     #[prost(bool, tag = "3")]
     pub unknown_rank: bool,
 }
 
-#[derive(Message)]
-pub(super) struct Dim {
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Dim {
     #[prost(int64, tag = "1")]
     pub size: i64,
 }

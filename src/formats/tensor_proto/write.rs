@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use prost::Message;
 
-use super::schema::{self, Dim, Preamble, ShapeProto, check_size, width};
+use super::schema::{self, Preamble, check_size, width};
 use crate::formats::outgoing::{Outgoing, Pump, Sink};
 use crate::formats::{io_failed, unsupported};
 use crate::{DType, Result, Shape};
@@ -23,11 +23,12 @@ pub async fn write(tensor: Outgoing<'_>, pump: &mut Pump<'_>, sink: &mut dyn Sin
 }
 
 pub(super) fn preamble(dtype: DType, shape: &Shape) -> Result<Vec<u8>> {
-    let known = schema::DTYPES.iter().find(|(_, known)| *known == dtype);
-    let &(dtype, _) =
-        known.ok_or_else(|| unsupported(format_args!("a TensorProto cannot hold {dtype}")))?;
-    let dims = shape.dims().iter().map(|&size| Dim { size: size as i64 }).collect();
-    Ok(Preamble { dtype, shape: Some(ShapeProto { dims, unknown_rank: false }) }.encode_to_vec())
+    match Preamble::new(dtype, shape) {
+        Preamble { dtype: 0, .. } => {
+            Err(unsupported(format_args!("a TensorProto cannot hold {dtype}")))
+        }
+        preamble => Ok(preamble.encode_to_vec()),
+    }
 }
 
 /// All that comes before the content, and the content's size.

@@ -72,6 +72,11 @@ def on_storage(
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, size, stride)
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a contiguous tensor."""
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
 def byte_range(tensor: torch.Tensor) -> range:
     """The bytes of its storage from its first element to its last."""
     start = int(tensor.storage_offset())

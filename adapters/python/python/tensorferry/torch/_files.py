@@ -1,72 +1,28 @@
 """Stand-ins for the functions of `safetensors.torch`."""
 
-import functools
 import itertools
 import operator
-import os
-import warnings
-from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from .._native import Checkpoint, Device, Entry, Tensor, save
+from .._native import Checkpoint, Entry, Tensor, save
 from ..errors import InvalidInputError, UnsupportedError
 from ._convert import (
     DTYPE_NAMES,
     HOST,
     DeviceLike,
     Path,
+    as_bytes,
     byte_range,
     exporting,
     resolve,
-    torch_layout,
 )
 from ._offloaded import Offloaded
-from ._progress import with_progress
+from ._reading import distinct, mover, read
 
-WORD = 4
-# How many skipped members a warning names.
-SHOWN = 20
-
-
-@functools.cache
-def _open(place: torch.device, process: int) -> Device:
-    return Device(str(place))
-
-
-def _mover(place: torch.device) -> Device:
-    """It holds no tensors of its own. A forked child needs another than its parent's."""
-    return _open(place, os.getpid())
-
-
-def read(entries: Sequence[Entry], place: torch.device) -> list[torch.Tensor]:
-    """Loads the entries straight into memory of PyTorch's own."""
-    if place.type not in ("cpu", "cuda"):
-        return [tensor.to(place) for tensor in read(entries, HOST)]
-    device = _mover(place)
-    layouts = [torch_layout(entry.name, entry.dtype, entry.shape) for entry in entries]
-    tensors = []
-    uneven = []
-    with exporting(place):
-        jobs = list(zip(entries, layouts, strict=True))
-        for entry, (dtype, shape) in with_progress(jobs, lambda job: job[0].nbytes, "Loading"):
-            tensors.append(torch.empty(shape, dtype=dtype, device=place))
-            if entry.nbytes % WORD:
-                # The library writes whole words.
-                padded = torch.empty(entry.nbytes // WORD + 1, dtype=torch.int32, device=place)
-                uneven.append((tensors[-1], padded))
-                device._load_into(padded, entry)
-            elif entry.nbytes:
-                device._load_into(_bytes(tensors[-1]), entry)
-        device.sync()
-        for tensor, padded in uneven:
-            _bytes(tensor).copy_(_bytes(padded)[: tensor.nbytes])
-    return tensors
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class Slice:
@@ -149,25 +105,32 @@ class safe_open:
 
     def get_tensors(self) -> dict[str, torch.Tensor]:
         """Names that PyTorch saved as one tensor are one again."""
-        file = self._file
-        file.check_complete()
-        if skipped := [f"{name!r} is skipped: {why}" for name, why in file.skipped.items()]:
-            more = [f"and {len(skipped) - SHOWN} more"] if skipped[SHOWN:] else []
-            warnings.warn("\n".join(skipped[:SHOWN] + more), stacklevel=2)
-        first_of = {name: name if (tie := file[name].tie) is None else tie for name in file}
-        entries = {first: file[name] for name, first in first_of.items()}
-        tensors = dict(zip(entries, read(list(entries.values()), self._place), strict=True))
-        return {name: tensors[first] for name, first in first_of.items()}
+        entries, places = distinct(self._file)
+        tensors = read(entries, self._place)
+        return {name: tensors[index] for name, index in places.items()}
 
     def get_slice(self, name: str) -> Slice:
         return Slice(self._file[name], self._place)
 
 
 def load_file(
-    filename: Path, device: DeviceLike = "cpu", *, backend: str = "mmap"
+    filename: Path,
+    device: DeviceLike = "cpu",
+    *,
+    backend: str = "mmap",
+    group: "ProcessGroup | None" = None,
 ) -> dict[str, torch.Tensor]:
-    """Loads a file, a sharded set or a model's folder as ordinary tensors, outside any budget."""
-    return safe_open(filename, device=device, backend=backend).get_tensors()
+    """Loads a file, a sharded set or a model's folder as ordinary tensors, outside any budget.
+
+    With a `group`, such as `torch.distributed.group.WORLD`, all of its ranks call this. Each reads
+    only its share of the bytes, and all end with every tensor.
+    """
+    if group is None:
+        return safe_open(filename, device=device, backend=backend).get_tensors()
+    # Some builds of PyTorch have no `torch.distributed`.
+    from ._ranks import load_together
+
+    return load_together(filename, resolve(device), group)
 
 
 def save_file(
@@ -220,7 +183,7 @@ def _share(tensor: torch.Tensor) -> Tensor:
         shape = [*shape[:-1], 2 * (shape or [1])[-1]]
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.numel() == 0:
-        return _mover(HOST).zeros(shape, dtype)
+        return mover(HOST).zeros(shape, dtype)
     if isinstance(tensor, Offloaded):
         if (flat := tensor.stored_bytes()) is not None:
             return flat.reinterpret(dtype).reshape(shape)
@@ -228,4 +191,4 @@ def _share(tensor: torch.Tensor) -> Tensor:
     if tensor.device.type != "cuda":
         tensor = tensor.cpu()
     with exporting(tensor.device):
-        return _mover(tensor.device).from_dlpack(_bytes(tensor)).reinterpret(dtype).reshape(shape)
+        return mover(tensor.device).from_dlpack(as_bytes(tensor)).reinterpret(dtype).reshape(shape)

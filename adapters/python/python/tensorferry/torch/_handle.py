@@ -16,9 +16,9 @@ from .._native import Checkpoint, Device
 from ..errors import InvalidInputError, UnsupportedError
 from . import _hooks, _meta, _model, _placement
 from ._convert import HOST, DeviceLike, Path, resolve
-from ._files import read
 from ._model import Group, listing
 from ._offloaded import become
+from ._reading import read
 from ._store import Pool
 
 # Of the card's free memory. The rest is for activations.

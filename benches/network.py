@@ -1,0 +1,149 @@
+"""Times loads from a web server with 50 ms of latency, and from MinIO, both on loopback.
+
+    python benches/network.py --minio PATH [--device cuda] [--size-mib 2048]
+
+It needs the Python package, and curl 7.75 or later. Each figure is the median of its runs.
+"""
+
+import argparse
+import contextlib
+import http.server
+import multiprocessing
+import os
+import re
+import socket
+import statistics
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import tensorferry
+
+MIB = 1 << 20
+LATENCY = 0.05
+USER, SECRET = "bench", "a-secret-of-the-benchmark"
+
+
+def serve(listener: socket.socket, folder: Path) -> None:
+    """With the query `alone`, it answers one request at a time."""
+    turn = threading.Lock()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self) -> None:
+            name, _, query = self.path[1:].partition("?")
+            size = (folder / name).stat().st_size
+            start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+            last = min(last, size - 1)
+            with turn if query else contextlib.nullcontext(), open(folder / name, "rb") as file:
+                time.sleep(LATENCY)
+                self.send_response_only(206)
+                self.send_header("ETag", '"1"')
+                self.send_header("Content-Length", str(last + 1 - start))
+                self.send_header("Content-Range", f"bytes {start}-{last}/{size}")
+                self.end_headers()
+                self.connection.sendfile(file, start, last + 1 - start)
+
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False)
+    server.socket = listener
+    server.serve_forever()
+
+
+@contextlib.contextmanager
+def minio(program: str, folder: Path) -> Iterator[str]:
+    (folder / "data/models").mkdir(parents=True)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    url = f"http://{address}"
+    # Without keys, the client would ask the cloud's metadata service.
+    os.environ.update(AWS_ACCESS_KEY_ID=USER, AWS_SECRET_ACCESS_KEY=SECRET)
+    os.environ.update(AWS_ENDPOINT_URL=url, AWS_ENDPOINT_URL_S3=url)
+    os.environ.update(MINIO_ROOT_USER=USER, MINIO_ROOT_PASSWORD=SECRET)
+    os.environ.update(MINIO_UPDATE="off", MINIO_BROWSER="off")
+    command = [program, "server", "--quiet", "--address", address, str(folder / "data")]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
+        try:
+            time.sleep(3)
+            yield url
+        finally:
+            server.kill()
+
+
+def curl(url: str, size: int, request: int, at_once: int, *options: str) -> None:
+    """Fetches ranges into nothing, with a process and a connection for each of `at_once`."""
+    starts = range(0, size, request)
+    processes = []
+    for own in (starts[first::at_once] for first in range(min(at_once, len(starts)))):
+        command = ["curl"]
+        for start in own:
+            command += ["-sf", "-o", os.devnull, "-r", f"{start}-{start + request - 1}"]
+            command += [*options, url, "--next"]
+        processes.append(subprocess.Popen(command[:-1]))
+    if any([process.wait() for process in processes]):
+        raise RuntimeError("curl has failed")
+
+
+def rate(size: int, runs: int, work: Callable[..., object], *arguments: object) -> float:
+    times = []
+    for _ in range(runs):
+        start = time.perf_counter()
+        work(*arguments)
+        times.append(time.perf_counter() - start)
+    return size / statistics.median(times) / 1e9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minio", required=True, help="the server's program")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--size-mib", type=int, default=2048)
+    arguments = parser.parse_args()
+    count = arguments.size_mib // 32
+    size = count * 32 * MIB
+    listener = socket.create_server(("127.0.0.1", 0), backlog=256)
+
+    with tempfile.TemporaryDirectory() as name, minio(arguments.minio, Path(name)) as endpoint:
+        folder = Path(name)
+        fork = multiprocessing.get_context("fork")
+        fork.Process(target=serve, args=(listener, folder), daemon=True).start()
+        device = tensorferry.Device(arguments.device)
+        noise = np.random.default_rng(0).integers(256, size=32 * MIB, dtype=np.uint8)
+        tensors = {f"w{number}": device.upload(noise + number % 256) for number in range(count)}
+        expected = tensors["w1"].checksum()
+        saved = "s3://models/a.safetensors"
+        tensorferry.save(tensors, folder / "a.safetensors")
+        print(f"MinIO, saving: {rate(size, 1, tensorferry.save, tensors, saved):.2f} GB/s")
+        del tensors
+
+        def load(url: str) -> None:
+            if tensorferry.Checkpoint(url).load(device)["w1"].checksum() != expected:
+                raise RuntimeError(f"{url} has loaded wrong")
+
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/a.safetensors"
+        ours = rate(size, 3, load, url)
+        print(f"50 ms, a load: {ours:.2f} GB/s")
+        for what, alone in [
+            ("the same requests", rate(size, 1, load, f"{url}?alone")),
+            ("curl with 16 MiB", rate(size, 1, curl, url, size, 16 * MIB, 1)),
+        ]:
+            print(f"50 ms, one at a time, {what}: {alone:.3f} GB/s, ratio {ours / alone:.1f}")
+
+        signing = ["--aws-sigv4", "aws:amz:us-east-1:s3", "-u", f"{USER}:{SECRET}"]
+        signing += ["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
+        url = f"{endpoint}/models/a.safetensors"
+        best, at_once = max(
+            (rate(size, 3, curl, url, size, -(-size // count), count, *signing), count)
+            for count in (2, 4, 8, 16, 32)
+        )
+        ours = rate(size, 5, load, saved)
+        print(f"MinIO, {at_once} of curl: {best:.2f} GB/s")
+        print(f"MinIO, a load: {ours:.2f} GB/s, ratio {ours / best:.2f}")
+
+
+if __name__ == "__main__":
+    main()

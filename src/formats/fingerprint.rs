@@ -1,0 +1,29 @@
+//! Tells checkpoints apart without reading them.
+
+use super::Entry;
+use super::remote::concurrently;
+use crate::backend::BoxFuture;
+use crate::{Result, crc32c};
+
+const SAMPLES: usize = 8;
+const SAMPLE: u64 = 256;
+
+/// `version` is what a store calls the files.
+pub(super) async fn fingerprint(entries: &[Entry], version: &str) -> Result<u32> {
+    let cheap = entries.iter().filter(|it| it.content.is_seekable() && it.byte_len() > 0);
+    let cheap: Vec<_> = cheap.collect();
+    let mut samples: Vec<BoxFuture<'_, _>> = Vec::new();
+    for entry in cheap.iter().step_by(cheap.len().div_ceil(SAMPLES).max(1)) {
+        samples.push(Box::pin(async move {
+            let mut bytes = vec![0; SAMPLE.min(entry.byte_len()) as usize];
+            entry.read_bytes((entry.byte_len() - bytes.len() as u64) / 2, &mut bytes).await?;
+            Ok(bytes)
+        }));
+    }
+    let mut all = concurrently(samples, SAMPLES).await?.concat();
+    all.extend(version.as_bytes());
+    for entry in entries {
+        all.extend(format!("{entry:?}{:?}", entry.tie()).as_bytes());
+    }
+    Ok(crc32c(&all))
+}

@@ -1,0 +1,211 @@
+//! Fetches what a list of remote entries will need, many ranges at a time.
+//!
+//! The entries get one new content, in which their bytes lie end to end. It is cut into pieces, and a
+//! window of those is in flight from the reader's place on. Any other read goes to the source, so the
+//! order of reads changes only the speed.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::ops::Range;
+use std::sync::Arc;
+use std::task::Poll;
+
+use async_lock::Mutex;
+
+use super::Entry;
+use super::content::{Buffered, Content, Cursor, Reach};
+use super::remote::MAX_REQUESTS;
+use crate::backend::BoxFuture;
+use crate::{KIB, MIB, Result};
+
+/// A budget is cut into about so many pieces.
+const PIECES: u64 = 32;
+/// A piece is a multiple of this, and so whole elements.
+const LEAST_PIECE: u64 = 64 * KIB;
+const LARGEST_PIECE: u64 = 8 * MIB;
+/// Lies between runs, so that nobody reads two as one and blames the wrong file.
+const GAP: u64 = 1;
+
+/// The same entries, which hold up to `budget` bytes ahead of whoever reads them in order.
+pub(super) fn read_ahead(entries: &[Entry], budget: u64) -> Cow<'_, [Entry]> {
+    let mut runs: Vec<Run> = Vec::new();
+    let mut starts = Vec::new();
+    for (index, entry) in entries.iter().enumerate() {
+        if entry.content.reach() == Reach::Local {
+            continue;
+        }
+        // A cast that widens stays the last step, so the narrow form still crosses the link.
+        let entry = entry.before_widening().unwrap_or_else(|| entry.clone());
+        let Content::Buffered(source) = &entry.content else { continue };
+        let end = runs.last().map_or(0, Run::end);
+        let fits = entry.byte_len() > 0 && end.checked_add(GAP + entry.byte_len()).is_some();
+        if !fits || !source.is_seekable() {
+            continue;
+        }
+        match runs.last_mut() {
+            Some(run) if Arc::ptr_eq(&run.source, source) && run.range.end == entry.offset => {
+                run.range.end = entry.range().end;
+                starts.push((index, entry.dtype, end));
+            }
+            _ => {
+                runs.push(Run { start: end + GAP, source: source.clone(), range: entry.range() });
+                starts.push((index, entry.dtype, end + GAP));
+            }
+        }
+    }
+    let Some(reach) = runs.iter().map(|run| run.source.reach()).max() else {
+        return entries.into();
+    };
+    let piece = (budget / PIECES / LEAST_PIECE * LEAST_PIECE).clamp(LEAST_PIECE, LARGEST_PIECE);
+    let ahead = Arc::new(ReadAhead { runs, reach, piece, budget, window: Mutex::default() });
+    let mut entries = entries.to_vec();
+    for (index, dtype, start) in starts {
+        entries[index] = entries[index].moved_to(Content::Buffered(ahead.clone()), start, dtype);
+    }
+    entries.into()
+}
+
+/// Bytes that follow one another in a source.
+#[derive(Clone)]
+struct Run {
+    /// Its place among the others.
+    start: u64,
+    source: Arc<dyn Buffered>,
+    range: Range<u64>,
+}
+
+impl Run {
+    fn len(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
+    fn end(&self) -> u64 {
+        self.start + self.len()
+    }
+}
+
+struct ReadAhead {
+    runs: Vec<Run>,
+    reach: Reach,
+    piece: u64,
+    budget: u64,
+    window: Mutex<Window>,
+}
+
+#[derive(Default)]
+struct Window {
+    /// By their starts.
+    slots: BTreeMap<u64, Slot>,
+    /// No piece before this is asked for again.
+    next: u64,
+}
+
+struct Slot {
+    state: State,
+    /// The most memory that it takes.
+    cost: u64,
+    /// It is dropped once so many more bytes have been read of it.
+    unread: u64,
+}
+
+enum State {
+    Fetching(BoxFuture<'static, Result<Vec<u8>>>),
+    Arrived(Result<Arc<Vec<u8>>>),
+}
+
+impl ReadAhead {
+    /// The piece that has this byte, or else the next one.
+    fn piece_at(&self, offset: u64) -> Option<Run> {
+        let run = self.runs.get(self.runs.partition_point(|run| run.end() <= offset))?;
+        let skipped = offset.saturating_sub(run.start) / self.piece * self.piece;
+        let first = run.range.start + skipped;
+        let range = first..run.range.end.min(first.saturating_add(self.piece));
+        Some(Run { start: run.start + skipped, source: run.source.clone(), range })
+    }
+
+    /// The bytes of `piece`, of which `len` count as read, unless the window has passed it.
+    async fn take(&self, piece: &Run, len: u64) -> Option<Result<Arc<Vec<u8>>>> {
+        let window = &mut *self.window.lock().await;
+        if piece.start >= window.next {
+            *window = Window { slots: BTreeMap::new(), next: piece.start };
+        }
+        // The threads of a transfer come in any order. What lies far behind has been skipped, though.
+        while window.slots.range(..piece.start).count() > window.slots.len() / 2 {
+            window.slots.pop_first();
+        }
+        self.fill(window);
+        let bytes = poll_fn(|cx| {
+            for Slot { state, .. } in window.slots.values_mut() {
+                if let State::Fetching(fetching) = state
+                    && let Poll::Ready(bytes) = fetching.as_mut().poll(cx)
+                {
+                    *state = State::Arrived(bytes.map(Arc::new));
+                }
+            }
+            match window.slots.get(&piece.start).map(|slot| &slot.state) {
+                Some(State::Fetching(_)) => Poll::Pending,
+                Some(State::Arrived(bytes)) => Poll::Ready(Some(bytes.clone())),
+                None => Poll::Ready(None),
+            }
+        });
+        let bytes = bytes.await?;
+        let slot = window.slots.get_mut(&piece.start)?;
+        slot.unread = slot.unread.saturating_sub(len);
+        if slot.unread == 0 || bytes.is_err() {
+            window.slots.remove(&piece.start);
+        }
+        Some(bytes)
+    }
+
+    fn fill(&self, window: &mut Window) {
+        let mut held: u64 = window.slots.values().map(|slot| slot.cost).sum();
+        while let Some(piece) = self.piece_at(window.next) {
+            let unread = piece.len();
+            let cost = piece.source.cost_of_fetching(unread);
+            held += cost;
+            if window.slots.len() == MAX_REQUESTS || (held > self.budget && held > cost) {
+                break;
+            }
+            window.next = piece.end();
+            let state = State::Fetching(piece.source.fetch(piece.range));
+            window.slots.insert(piece.start, Slot { state, cost, unread });
+        }
+    }
+}
+
+impl Buffered for ReadAhead {
+    fn cursor(self: Arc<Self>, _end: u64) -> Box<dyn Cursor> {
+        Box::new(self)
+    }
+
+    fn reach(&self) -> Reach {
+        self.reach
+    }
+
+    fn is_seekable(&self) -> bool {
+        true
+    }
+}
+
+impl Cursor for Arc<ReadAhead> {
+    fn read<'a>(&'a mut self, mut at: u64, mut buffer: &'a mut [u8]) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
+            while !buffer.is_empty() {
+                let piece = self.piece_at(at).expect("entries lie within the runs");
+                let skipped = at - piece.start;
+                let len = (piece.end() - at).min(buffer.len() as u64);
+                let part = buffer.split_off_mut(..len as usize).expect("it has as many");
+                match self.take(&piece, len).await {
+                    Some(bytes) => part.copy_from_slice(&bytes?[skipped as usize..][..part.len()]),
+                    None => {
+                        let mut cursor = piece.source.cursor(piece.range.end);
+                        cursor.read(piece.range.start + skipped, part).await?;
+                    }
+                }
+                at += len;
+            }
+            Ok(())
+        })
+    }
+}
