@@ -59,6 +59,19 @@ pub(super) trait Cursor: MaybeSend {
     /// Fills `buffer`, with whole elements. Going backwards may be slow.
     fn read<'a>(&'a mut self, offset: u64, buffer: &'a mut [u8]) -> BoxFuture<'a, Result<()>>;
 
+    /// The first bytes of `range`, which are whole elements. They are in `buffer`, unless it has them at hand.
+    fn first_of<'a>(
+        &'a mut self,
+        range: Range<u64>,
+        buffer: &'a mut Vec<u8>,
+    ) -> BoxFuture<'a, Result<&'a [u8]>> {
+        Box::pin(async move {
+            let piece = room(buffer, (range.end - range.start).min(PIECE))?;
+            self.read(range.start, piece).await?;
+            Ok(&*piece)
+        })
+    }
+
     /// Checks what was read, where the file has a checksum. Until then no byte may be trusted.
     fn verify(&mut self) -> BoxFuture<'_, Result<()>> {
         Box::pin(async { Ok(()) })
@@ -113,12 +126,11 @@ pub(super) struct Pieces {
 
 impl Pieces {
     /// The next piece, or `None` once all of them are verified.
-    pub async fn next<'a>(&mut self, buffer: &'a mut Vec<u8>) -> Result<Option<&'a [u8]>> {
+    pub async fn next<'a>(&'a mut self, buffer: &'a mut Vec<u8>) -> Result<Option<&'a [u8]>> {
         if self.left.is_empty() {
             return self.cursor.verify().await.map(|()| None);
         }
-        let piece = room(buffer, (self.left.end - self.left.start).min(PIECE))?;
-        self.cursor.read(self.left.start, piece).await?;
+        let piece = self.cursor.first_of(self.left.clone(), buffer).await?;
         self.left.start += piece.len() as u64;
         yield_now().await;
         Ok(Some(piece))

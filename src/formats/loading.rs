@@ -11,10 +11,10 @@ use tensorferry_core::__private::{reserve, reserve_to_widen, staging_budget, wri
 
 use super::Entry;
 use super::blob::Blob;
-use super::content::{Content, PIECE, read_new};
+use super::content::{Content, PIECE, Reach, read_new};
 use super::progress::Meter;
 use super::read_ahead::read_ahead;
-use crate::{Device, ReadAt, Result, Tensor};
+use crate::{Device, KIB, ReadAt, Result, Tensor};
 
 /// Loads the entries in order: small neighbours as a group, and each large one by itself.
 pub(super) async fn load(
@@ -30,7 +30,7 @@ pub(super) async fn load(
         let widened = widened.map_err(|error| group[0].blame(error))?;
         match group {
             _ if widened.is_some() => tensors.extend(widened),
-            [entry @ Entry { content: Content::Buffered(_), .. }] if entry.byte_len() > PIECE => {
+            [entry] if goes_in_pieces(entry) => {
                 let loaded = load_in_pieces(device, entry, &mut buffer, meter).await;
                 tensors.push(loaded.map_err(|error| entry.blame(error))?);
             }
@@ -63,13 +63,21 @@ pub(super) async fn attach(device: &Device, entries: &[Entry]) -> Result<Vec<Ten
     Ok(tensors)
 }
 
+/// A remote entry's pieces are at hand, so only a tiny one gains by being copied into a group.
+fn goes_in_pieces(entry: &Entry) -> bool {
+    match entry.content.reach() {
+        Reach::Local => matches!(entry.content, Content::Buffered(_)) && entry.byte_len() > PIECE,
+        _ => entry.byte_len() > 256 * KIB,
+    }
+}
+
 /// Each is one entry, or has at most a piece of bytes and none that is widened.
 fn groups(mut entries: &[Entry]) -> impl Iterator<Item = &[Entry]> {
     std::iter::from_fn(move || {
         let mut size = 0;
         let fitting = entries.iter().take_while(|entry| {
             size += entry.byte_len();
-            size <= PIECE && entry.before_widening().is_none()
+            size <= PIECE && !goes_in_pieces(entry) && entry.before_widening().is_none()
         });
         let count = fitting.count().max(1);
         entries.split_off(..count)

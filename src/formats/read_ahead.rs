@@ -44,7 +44,12 @@ pub(super) fn read_ahead(entries: &[Entry], budget: u64) -> Cow<'_, [Entry]> {
             continue;
         }
         match runs.last_mut() {
-            Some(run) if Arc::ptr_eq(&run.source, source) && run.range.end == entry.offset => {
+            // A piece may not end within an element.
+            Some(run)
+                if Arc::ptr_eq(&run.source, source)
+                    && run.range.end == entry.offset
+                    && run.len().is_multiple_of(entry.dtype.bits().div_ceil(8)) =>
+            {
                 run.range.end = entry.range().end;
                 starts.push((index, entry.dtype, end));
             }
@@ -176,7 +181,7 @@ impl ReadAhead {
 
 impl Buffered for ReadAhead {
     fn cursor(self: Arc<Self>, _end: u64) -> Box<dyn Cursor> {
-        Box::new(self)
+        Box::new(Reading { ahead: self, lent: Arc::default() })
     }
 
     fn reach(&self) -> Reach {
@@ -188,24 +193,47 @@ impl Buffered for ReadAhead {
     }
 }
 
-impl Cursor for Arc<ReadAhead> {
-    fn read<'a>(&'a mut self, mut at: u64, mut buffer: &'a mut [u8]) -> BoxFuture<'a, Result<()>> {
+struct Reading {
+    ahead: Arc<ReadAhead>,
+    lent: Arc<Vec<u8>>,
+}
+
+impl Reading {
+    /// What one piece has of `range`, from its start on.
+    async fn lend(&mut self, range: Range<u64>) -> Result<&[u8]> {
+        let piece = self.ahead.piece_at(range.start).expect("entries lie within the runs");
+        let skipped = range.start - piece.start;
+        let len = range.end.min(piece.end()) - range.start;
+        self.lent = Arc::default();
+        let Some(bytes) = self.ahead.take(&piece, len).await else {
+            let first = piece.range.start + skipped;
+            self.lent = piece.source.fetch(first..first + len).await?.into();
+            return Ok(&self.lent);
+        };
+        self.lent = bytes?;
+        Ok(&self.lent[skipped as usize..][..len as usize])
+    }
+}
+
+impl Cursor for Reading {
+    fn read<'a>(&'a mut self, offset: u64, buffer: &'a mut [u8]) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
-            while !buffer.is_empty() {
-                let piece = self.piece_at(at).expect("entries lie within the runs");
-                let skipped = at - piece.start;
-                let len = (piece.end() - at).min(buffer.len() as u64);
-                let part = buffer.split_off_mut(..len as usize).expect("it has as many");
-                match self.take(&piece, len).await {
-                    Some(bytes) => part.copy_from_slice(&bytes?[skipped as usize..][..part.len()]),
-                    None => {
-                        let mut cursor = piece.source.cursor(piece.range.end);
-                        cursor.read(piece.range.start + skipped, part).await?;
-                    }
-                }
-                at += len;
+            let end = offset + buffer.len() as u64;
+            let mut filled = 0;
+            while filled < buffer.len() {
+                let bytes = self.lend(offset + filled as u64..end).await?;
+                buffer[filled..][..bytes.len()].copy_from_slice(bytes);
+                filled += bytes.len();
             }
             Ok(())
         })
+    }
+
+    fn first_of<'a>(
+        &'a mut self,
+        range: Range<u64>,
+        _: &'a mut Vec<u8>,
+    ) -> BoxFuture<'a, Result<&'a [u8]>> {
+        Box::pin(self.lend(range))
     }
 }

@@ -48,7 +48,7 @@ impl Channel {
         let start = Instant::now();
         let (made, making) = mpsc::channel();
         let own = stream.clone();
-        spawn("tensorferry-join", move || drop(made.send(make(&own))))?;
+        spawn("ferry-join", move || drop(made.send(make(&own))))?;
         let communicator = making.recv_timeout(timeout).map_err(|_| timed_out(timeout))??;
         let Communicator { rank, size, .. } = communicator;
         let communicator = Some(communicator);
@@ -57,7 +57,7 @@ impl Channel {
         let state = Arc::new(Mutex::new(state));
         let (alive, gone) = mpsc::channel();
         let watched = state.clone();
-        let watchdog = spawn("tensorferry-watchdog", move || {
+        let watchdog = spawn("ferry-nccl", move || {
             watch(&watched, timeout);
             drop(alive);
         })?;

@@ -122,13 +122,13 @@ impl Group {
             let channel = Arc::new(Channel::connect(stream, timeout, make)?);
             let (jobs, queue) = mpsc::channel::<Job>();
             let own = channel.clone();
-            let worker = spawn("tensorferry-group", move || queue.iter().for_each(|job| job(&own)));
+            let worker = spawn("ferry-group", move || queue.iter().for_each(|job| job(&own)));
             let worker = Some((jobs, worker.inspect_err(|_| channel.close(false))?));
             Ok(Self { channel, worker, unfinished: Arc::default(), process: Process::current() })
         };
-        let started = device.create_stream().and_then(|stream| {
-            spawn("tensorferry-join", move || drop(result.try_send(connect(stream))))
-        });
+        let started = device
+            .create_stream()
+            .and_then(|stream| spawn("ferry-join", move || drop(result.try_send(connect(stream)))));
         started.err().map(|error| failure.try_send(Err(error)));
         completion.label("joining the group")
     }

@@ -16,7 +16,7 @@ from support import DEVICE, IS_CUDA, same
 from tensorferry.torch import load_file
 
 PRELUDE = f"""
-import datetime, os, sys
+import datetime, gc, os, sys
 import pytest, torch, torch.distributed as dist
 import tensorferry.torch._ranks
 from tensorferry.errors import InvalidInputError, IoError
@@ -37,6 +37,14 @@ def check(tensors, name, place=DEVICE):
         ours = tensors[key]
         assert (ours.dtype, ours.shape, ours.device) == (it.dtype, it.shape, it.device)
         assert torch.equal(ours.flatten().view(torch.uint8), it.flatten().view(torch.uint8)), key
+"""
+
+
+# While a group has a handle, gloo's threads run on, and abort if they meet Python's exit.
+ENDING = """
+world = pair = None
+dist.destroy_process_group()
+gc.collect()
 """
 
 
@@ -82,9 +90,7 @@ def server(tmp_path):
 
 
 def torchrun(ranks, program, folder, server):
-    (folder / "main.py").write_text(
-        PRELUDE + textwrap.dedent(program) + "dist.destroy_process_group()"
-    )
+    (folder / "main.py").write_text(PRELUDE + textwrap.dedent(program) + ENDING)
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command += [folder / "main.py", folder, server.url]

@@ -30,7 +30,7 @@ impl Runtime {
     pub fn new() -> Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let mut builder = tokio::runtime::Builder::new_multi_thread();
-        builder.worker_threads(cores.min(MAX_THREADS)).thread_name("tensorferry-net").enable_all();
+        builder.worker_threads(cores.min(MAX_THREADS)).thread_name("ferry-net").enable_all();
         let tokio = Some(builder.build().map_err(io_failed)?);
         Ok(Self(Arc::new(Threads { tokio, process: Process::current() })))
     }

@@ -25,6 +25,9 @@ GRAIN = 16
 ROUND = 256 << 20
 BLOCK = 64 << 20
 
+# PyTorch 2.13 renames it.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 def load_together(
     path: Path, place: torch.device, group: dist.ProcessGroup
@@ -63,7 +66,7 @@ def load_together(
         ours = read(0)
     for offset in offsets:
         everyone = torch.empty(ranks.size * block, dtype=torch.uint8, device=ranks.wire)
-        gathering = dist.all_gather_into_tensor(everyone, ours, group, async_op=True)
+        gathering = _all_gather(everyone, ours, group, async_op=True)
         with ranks.together():
             try:
                 ours = read(offset + block)
