@@ -128,4 +128,6 @@ mod manual {
     struct Guide;
     #[doc = include_str!("../docs/selections.md")]
     struct Selections;
+    #[doc = include_str!("../docs/cluster.md")]
+    struct Cluster;
 }

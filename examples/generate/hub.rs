@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use hf_hub::{HFClientSync, split_id};
+use hf_hub::{HFClient, split_id};
 
 use crate::Outcome;
 
@@ -12,6 +12,8 @@ pub fn file(model: &str, name: &str) -> Outcome<PathBuf> {
         return Ok(Path::new(model).join(name));
     }
     let (owner, repository) = split_id(model);
-    let file = HFClientSync::new()?.model(owner, repository).download_file().filename(name).send();
+    let repository = HFClient::new()?.model(owner, repository);
+    let download = repository.download_file().filename(name).send();
+    let file = tokio::runtime::Runtime::new()?.block_on(download);
     Ok(file.map_err(|error| format!("{model:?} is no folder, and the hub gave: {error}"))?)
 }

@@ -19,8 +19,8 @@ use super::remote::MAX_REQUESTS;
 use crate::backend::BoxFuture;
 use crate::{KIB, MIB, Result};
 
-/// A budget is cut into about so many pieces.
-const PIECES: u64 = 32;
+/// A budget is cut into about so many pieces. Smaller ones cost a store more for each byte.
+const PIECES: u64 = 16;
 /// A piece is a multiple of this, and so whole elements.
 const LEAST_PIECE: u64 = 64 * KIB;
 const LARGEST_PIECE: u64 = 8 * MIB;
