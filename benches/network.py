@@ -84,7 +84,7 @@ def curl(url: str, size: int, request: int, at_once: int, *options: str) -> None
             command += ["-sf", "-o", os.devnull, "-r", f"{start}-{start + request - 1}"]
             command += [*options, url, "--next"]
         processes.append(subprocess.Popen(command[:-1]))
-    if any([process.wait() for process in processes]):
+    if any(process.wait() for process in processes):
         raise RuntimeError("curl has failed")
 
 

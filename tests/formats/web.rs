@@ -130,7 +130,9 @@ fn an_object_that_changes_during_a_load_is_an_error() {
                 other.iter_mut().for_each(|member| member.bytes.reverse());
                 same.put("a.safetensors", &safetensors(&other));
             }
-            answer.headers.get_mut("etag").filter(|_| is_weak).map(|tag| tag.insert_str(0, "W/"));
+            if let Some(tag) = answer.headers.get_mut("etag").filter(|_| is_weak) {
+                tag.insert_str(0, "W/");
+            }
         });
         let checkpoint = Checkpoint::open(url).unwrap();
         checkpoint.entries()[0].rows(..1).unwrap().checksum().wait().unwrap();
