@@ -126,6 +126,11 @@ fn the_hub_gives_only_the_chosen_weights_and_its_cache_serves_offline() {
     server.requests();
     assert_eq!(tensors("hf://me/tiny", &hub("1")), tensors_of(&main));
     assert!(server.requests().is_empty());
+    server.spoil(|_, answer| *answer = Answer::of(503, ""));
+    let output = run(&["inspect", "hf://me/tiny", "--device", "cpu"], &hub("0"));
+    assert!(
+        output.status.success() && String::from_utf8(output.stderr).unwrap().contains("may be old")
+    );
 }
 
 /// A server on loopback with the bucket `models`.

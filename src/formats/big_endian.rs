@@ -30,6 +30,10 @@ impl Buffered for BigEndian {
         self.content.reach()
     }
 
+    fn identity(&self) -> String {
+        self.content.identity()
+    }
+
     fn is_seekable(&self) -> bool {
         self.content.is_seekable()
     }

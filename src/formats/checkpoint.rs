@@ -177,9 +177,9 @@ impl Checkpoint {
         Entry::distinct(self.entries()).0.iter().map(Entry::byte_len).sum()
     }
 
-    /// A number by which ranks check that they have opened the same. It covers the names, dtypes and
-    /// shapes, a store's ETags or the hub's commit, and 256 bytes from each of 8 tensors. So two files on
-    /// a disk that differ only elsewhere have one fingerprint. It may change with the release.
+    /// A number by which ranks check that they have opened and selected the same. It covers each entry's
+    /// name, dtype, shape and place, a store's ETags or the hub's commit, and 256 bytes from up to 8 tensors.
+    /// So two files on a disk that differ only elsewhere have one fingerprint. It may change with the release.
     pub fn fingerprint(&self) -> Completion<'static, u32> {
         let all = self.clone();
         Completion::new(async move { fingerprint(all.entries(), &all.0.listing.version).await })
@@ -229,7 +229,8 @@ impl Checkpoint {
     ///
     /// Each is read from the file on its first use, and again if the host has no room to cache it.
     /// None is ever spilled. A use that reads a file that has changed fails. Saving over the file
-    /// works, since the tensors keep the old one open.
+    /// works, since the tensors keep the old one open. An object behind a URL cannot be kept open, so
+    /// replacing that is such a change.
     ///
     /// The file of a [range reader](Self::from_range_reader) is loaded instead.
     pub fn attach(&self, device: &Device) -> Completion<'static, BTreeMap<String, Tensor>> {

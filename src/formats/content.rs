@@ -49,6 +49,11 @@ pub(super) trait Buffered: MaybeSend + MaybeSync + 'static {
         3 * len
     }
 
+    /// What is known without reading that tells it from other content, the same in every process.
+    fn identity(&self) -> String {
+        String::new()
+    }
+
     /// Whether a cursor gets to any offset at no cost, once the content is verified.
     fn is_seekable(&self) -> bool {
         false
@@ -90,6 +95,13 @@ impl Content {
         match self {
             Self::Direct(_) => Reach::Local,
             Self::Buffered(content) => content.reach(),
+        }
+    }
+
+    pub fn identity(&self) -> String {
+        match self {
+            Self::Direct(_) => String::new(),
+            Self::Buffered(content) => content.identity(),
         }
     }
 

@@ -253,7 +253,7 @@ impl Entry {
         Self { tie: self.tie.clone(), ..moved.cast(self.dtype).expect("it was cast so before") }
     }
 
-    fn selected(&self) -> Selected {
+    pub(super) fn selected(&self) -> Selected {
         self.selected.as_deref().cloned().unwrap_or_else(|| Selected {
             plan: Plan::new(self.dtype, &self.shape),
             sources: vec![(self.content.clone(), self.offset)],

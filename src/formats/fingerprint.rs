@@ -2,6 +2,7 @@
 
 use super::Entry;
 use super::remote::concurrently;
+use super::selected::Selected;
 use crate::backend::BoxFuture;
 use crate::{Result, crc32c};
 
@@ -23,7 +24,10 @@ pub(super) async fn fingerprint(entries: &[Entry], version: &str) -> Result<u32>
     let mut all = concurrently(samples, SAMPLES).await?.concat();
     all.extend(version.as_bytes());
     for entry in entries {
-        all.extend(format!("{entry:?}{:?}", entry.tie()).as_bytes());
+        let Selected { plan, sources } = entry.selected();
+        let sources: Vec<_> =
+            sources.iter().map(|(content, at)| (content.identity(), at)).collect();
+        all.extend(format!("{entry:?}{:?}{plan:?}{sources:?}", entry.tie()).as_bytes());
     }
     Ok(crc32c(&all))
 }

@@ -6,12 +6,14 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry::Occupied;
 use std::future::poll_fn;
 use std::ops::Range;
 use std::sync::Arc;
-use std::task::Poll;
 
-use async_lock::Mutex;
+use futures_util::future::Shared;
+use futures_util::{FutureExt, TryFutureExt};
+use tensorferry_core::__private::ForkSafeMutex;
 
 use super::Entry;
 use super::content::{Buffered, Content, Cursor, Reach};
@@ -63,7 +65,7 @@ pub(super) fn read_ahead(entries: &[Entry], budget: u64) -> Cow<'_, [Entry]> {
         return entries.into();
     };
     let piece = (budget / PIECES / LEAST_PIECE * LEAST_PIECE).clamp(LEAST_PIECE, LARGEST_PIECE);
-    let ahead = Arc::new(ReadAhead { runs, reach, piece, budget, window: Mutex::default() });
+    let ahead = Arc::new(ReadAhead { runs, reach, piece, budget, window: Default::default() });
     let mut entries = entries.to_vec();
     for (index, dtype, start) in starts {
         entries[index] = entries[index].moved_to(Content::Buffered(ahead.clone()), start, dtype);
@@ -95,7 +97,8 @@ struct ReadAhead {
     reach: Reach,
     piece: u64,
     budget: u64,
-    window: Mutex<Window>,
+    /// It is never locked across a wait, so a reader that is not polled holds up no other.
+    window: ForkSafeMutex<Window>,
 }
 
 #[derive(Default)]
@@ -107,17 +110,14 @@ struct Window {
 }
 
 struct Slot {
-    state: State,
+    bytes: Fetch,
     /// The most memory that it takes.
     cost: u64,
     /// It is dropped once so many more bytes have been read of it.
     unread: u64,
 }
 
-enum State {
-    Fetching(BoxFuture<'static, Result<Vec<u8>>>),
-    Arrived(Result<Arc<Vec<u8>>>),
-}
+type Fetch = Shared<BoxFuture<'static, Result<Arc<Vec<u8>>>>>;
 
 impl ReadAhead {
     /// The piece that has this byte, or else the next one.
@@ -131,7 +131,24 @@ impl ReadAhead {
 
     /// The bytes of `piece`, of which `len` count as read, unless the window has passed it.
     async fn take(&self, piece: &Run, len: u64) -> Option<Result<Arc<Vec<u8>>>> {
-        let window = &mut *self.window.lock().await;
+        let (mut wanted, mut others) = self.advance(piece)?;
+        let bytes = poll_fn(|cx| {
+            others.retain_mut(|other| other.poll_unpin(cx).is_pending());
+            wanted.poll_unpin(cx)
+        });
+        let bytes = bytes.await;
+        if let Occupied(mut slot) = self.window.lock().slots.entry(piece.start) {
+            slot.get_mut().unread = slot.get().unread.saturating_sub(len);
+            if slot.get().unread == 0 || bytes.is_err() {
+                slot.remove();
+            }
+        }
+        Some(bytes)
+    }
+
+    /// Moves the window on to `piece`. It gives that one's fetch, and all that are under way.
+    fn advance(&self, piece: &Run) -> Option<(Fetch, Vec<Fetch>)> {
+        let window = &mut *self.window.lock();
         if piece.start >= window.next {
             *window = Window { slots: BTreeMap::new(), next: piece.start };
         }
@@ -140,27 +157,9 @@ impl ReadAhead {
             window.slots.pop_first();
         }
         self.fill(window);
-        let bytes = poll_fn(|cx| {
-            for Slot { state, .. } in window.slots.values_mut() {
-                if let State::Fetching(fetching) = state
-                    && let Poll::Ready(bytes) = fetching.as_mut().poll(cx)
-                {
-                    *state = State::Arrived(bytes.map(Arc::new));
-                }
-            }
-            match window.slots.get(&piece.start).map(|slot| &slot.state) {
-                Some(State::Fetching(_)) => Poll::Pending,
-                Some(State::Arrived(bytes)) => Poll::Ready(Some(bytes.clone())),
-                None => Poll::Ready(None),
-            }
-        });
-        let bytes = bytes.await?;
-        let slot = window.slots.get_mut(&piece.start)?;
-        slot.unread = slot.unread.saturating_sub(len);
-        if slot.unread == 0 || bytes.is_err() {
-            window.slots.remove(&piece.start);
-        }
-        Some(bytes)
+        let all = window.slots.values().map(|slot| &slot.bytes);
+        let under_way = all.filter(|bytes| bytes.peek().is_none()).cloned().collect();
+        Some((window.slots.get(&piece.start)?.bytes.clone(), under_way))
     }
 
     fn fill(&self, window: &mut Window) {
@@ -173,8 +172,8 @@ impl ReadAhead {
                 break;
             }
             window.next = piece.end();
-            let state = State::Fetching(piece.source.fetch(piece.range));
-            window.slots.insert(piece.start, Slot { state, cost, unread });
+            let bytes: BoxFuture<_> = Box::pin(piece.source.fetch(piece.range).map_ok(Arc::new));
+            window.slots.insert(piece.start, Slot { bytes: bytes.shared(), cost, unread });
         }
     }
 }

@@ -55,8 +55,9 @@ impl fmt::Display for Url<'_> {
         let ends: &[char] = if self.scheme == Scheme::Http { &['?', '#'] } else { &['?'] };
         let public = self.rest.split(ends).next().unwrap_or_default();
         let host = public.split('/').next().unwrap_or_default();
-        // A secret key may have slashes, and no bucket or owner has a colon.
-        let has_key = self.scheme != Scheme::Http && host.contains(':');
+        // A secret may have slashes. Only a port follows any other colon.
+        let is_port = |it: &str| self.scheme == Scheme::Http && it.parse::<u16>().is_ok();
+        let has_key = host.rsplit_once(':').is_some_and(|(_, rest)| !is_port(rest));
         let start = if has_key { public } else { host }.rfind('@').map_or(0, |at| at + 1);
         write!(f, "{}://{}", self.prefix, &public[start..])
     }

@@ -34,6 +34,9 @@ struct Note {
     error: Option<String>,
     #[prost(message, optional, tag = "3")]
     description: Option<Description>,
+    /// Tells it from an old one, which a rank that aborts may pass on in its place.
+    #[prost(uint64, tag = "4")]
+    serial: u64,
 }
 
 pub(super) struct Terms {
@@ -57,11 +60,14 @@ impl Channel {
         own: Result<Option<Description>>,
     ) -> Result<Terms> {
         let error = own.as_ref().err().map(Error::to_string);
-        let note = Note { call: call.into(), error, description: own.clone().unwrap_or_default() };
+        let peer = if let Party::With(peer) = party { Some(peer) } else { None };
+        let serial = self.next_serial(peer);
+        let note =
+            Note { call: call.into(), error, serial, description: own.clone().unwrap_or_default() };
         let (piece, notes) = self.exchange(party, &note).map_err(|error| self.fail(error))?;
         own?;
         for (index, note) in (0..).zip(&notes) {
-            let rank = if let Party::With(peer) = party { peer } else { index };
+            let rank = peer.unwrap_or(index);
             if let Some(error) = &note.error {
                 return Err(Error::new(ErrorKind::Io, format!("rank {rank} failed: {error}")));
             } else if note.call != call {
@@ -77,6 +83,8 @@ impl Channel {
 
     /// Waits for the bytes that are on their way, and fails on every rank if `own` is an error on one.
     pub fn confirm<T>(&self, party: Party, own: Result<T>) -> Result<T> {
+        // A note that was queued behind them would still leave after an abort.
+        self.drain()?;
         self.begin(party, "", own.as_ref().map(|_| None).map_err(Error::clone))?;
         own
     }
@@ -84,6 +92,7 @@ impl Channel {
     fn exchange(&self, party: Party, note: &Note) -> Result<(u64, Vec<Note>)> {
         let budget = self.device().stats().budget;
         let own_piece = budget.map_or(u64::MAX, |budget| budget / 8).min(LARGEST_PIECE);
+        let serial = note.serial;
         let note = note.encode_to_vec();
         let frame = [note.len() as u32, crc32c(&note), own_piece as u32].map(u32::to_le_bytes);
         let own = [frame.as_flattened(), &note].concat();
@@ -102,7 +111,7 @@ impl Channel {
         let decode = |bytes: &Vec<u8>| {
             let note = &bytes[FRAME..][..field(bytes, 0)];
             let note = Note::decode(note).ok().filter(|_| crc32c(note) as usize == field(bytes, 1));
-            note.ok_or_else(|| {
+            note.filter(|note| note.serial == serial).ok_or_else(|| {
                 Error::new(ErrorKind::Io, "another rank has broken off, or is out of step")
             })
         };

@@ -4,7 +4,7 @@
 //! within the driver too. So a thread that waits for nothing else ends the communicator when it has
 //! made no progress for too long. The kernels then return, with wrong bytes, and the channel has failed.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -37,6 +37,7 @@ struct State {
     /// One follows each call that has not been seen to end.
     queued: VecDeque<Arc<dyn Event>>,
     last_progress: Instant,
+    serials: BTreeMap<Option<u32>, u64>,
 }
 
 impl Channel {
@@ -52,8 +53,13 @@ impl Channel {
         let communicator = making.recv_timeout(timeout).map_err(|_| timed_out(timeout))??;
         let Communicator { rank, size, .. } = communicator;
         let communicator = Some(communicator);
-        let state =
-            State { communicator, failure: None, queued: VecDeque::new(), last_progress: start };
+        let state = State {
+            communicator,
+            failure: None,
+            queued: VecDeque::new(),
+            last_progress: start,
+            serials: BTreeMap::new(),
+        };
         let state = Arc::new(Mutex::new(state));
         let (alive, gone) = mpsc::channel();
         let watched = state.clone();
@@ -89,6 +95,21 @@ impl Channel {
         }
         state.queued.push_back(event);
         Ok(())
+    }
+
+    /// Waits for the calls that are queued, and says whether they have moved the right bytes here.
+    pub fn drain(&self) -> Result<()> {
+        let last = self.state.lock().queued.back().cloned();
+        last.inspect(|event| event.block());
+        self.check()
+    }
+
+    /// Counts the exchanges with this peer, or with all.
+    pub fn next_serial(&self, peer: Option<u32>) -> u64 {
+        let mut state = self.state.lock();
+        let serial = state.serials.entry(peer).or_default();
+        *serial += 1;
+        *serial
     }
 
     /// Until this has passed, no byte that has arrived may be trusted.

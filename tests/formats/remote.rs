@@ -139,6 +139,39 @@ fn entries_that_are_read_ahead_can_be_read_in_any_order() {
 }
 
 #[test]
+fn a_reader_that_is_not_polled_holds_up_no_other() {
+    let members = ["a", "b", "c"].map(|name| member(name, DType::U8, &[300, 2000]));
+    let device = with_staging(MIB);
+    let checkpoint = Server::of(safetensors(&members)).open().unwrap();
+    let ahead = Entry::read_ahead(checkpoint.entries(), &device);
+    let mut stalled = ahead[0].checksum();
+    assert!(pollster::block_on(futures_lite::future::poll_once(&mut stalled)).is_none());
+    assert!(read(&ahead[1]).unwrap() == members[1]);
+
+    let turned = ahead[1].permute(&[1, 0]).unwrap();
+    let mixed = checkpoint.with_entries([ahead[0].clone(), turned, ahead[2].clone()]).unwrap();
+    assert_holds(&mixed.load(&device).wait().unwrap()["c"], &members[2].bytes);
+    assert_eq!(stalled.wait().unwrap(), tensorferry::crc32c(&members[0].bytes));
+}
+
+#[test]
+fn a_fingerprint_tells_selections_and_deflated_files_apart() {
+    let fingerprint =
+        |checkpoint: Result<Checkpoint>| checkpoint.unwrap().fingerprint().wait().unwrap();
+    let zeros = Member { bytes: vec![0; 64], ..member("a", DType::U8, &[8, 8]) };
+    let bytes = safetensors(&[zeros]);
+    let all = Checkpoint::from_bytes("a", bytes.clone()).unwrap();
+    assert_eq!(fingerprint(Server::of(bytes).open()), fingerprint(Ok(all.clone())));
+    for axis in [0, 1] {
+        let half = |range| all.with_entries([all.entries()[0].slice(axis, range)?]);
+        assert_ne!(fingerprint(half(0..4)), fingerprint(half(4..8)));
+    }
+    let npz = |byte| zip(&[("a.npy", &npy("|u1", false, &[1], &[byte]))], true);
+    let [one, two] = [1, 2].map(|byte| fingerprint(Checkpoint::from_bytes("a", npz(byte))));
+    assert_ne!(one, two);
+}
+
+#[test]
 fn offsets_past_4_gib_are_exact() {
     let header = json!({"a": {"dtype": "U64", "shape": [GIB], "data_offsets": [0, 8 * GIB]}});
     let start = with_header(&format!("{:120}", header.to_string()), &[]);

@@ -165,13 +165,14 @@ fn an_error_names_the_object_and_no_secret() {
     let signed = |path: &str| server.url(&format!("{path}?signature=SECRET"));
     let open = |url: String| Checkpoint::open(url).map(drop);
     let save = |url: String| CheckpointWriter::new().save(url).wait();
-    let cases: [(_, _, &[_]); 9] = [
+    let cases: [(_, _, &[_]); 10] = [
         (open(signed("absent")), ErrorKind::Io, &["/absent", "404"]),
         (open(signed("locked")), ErrorKind::Io, &["/locked", "403", "Expired"]),
         (open(signed(INDEX)), ErrorKind::Io, &["shard \"locked\"", "403"]),
         (open(signed("empty")), ErrorKind::Format, &["/empty", "is empty"]),
         (open(signed("a").replace("//", "//me:SECRET@")), ErrorKind::InvalidInput, &["password"]),
         (open("s3://me:SECRET/SECRET@b/a".into()), ErrorKind::InvalidInput, &["s3://b/a"]),
+        (open("http://me:SECRET/SECRET@127.0.0.1/a".into()), ErrorKind::InvalidInput, &["1/a"]),
         (open("az://b/a?sig=SECRET".into()), ErrorKind::InvalidInput, &["environment"]),
         (save(signed("new.npz")), ErrorKind::Io, &["/new.npz", "403"]),
         (save(signed("new.txt")), ErrorKind::InvalidInput, &["/new.txt", "extension"]),

@@ -22,7 +22,7 @@ use crate::formats::location::{Location, Volume};
 use crate::formats::sets::is_plain_relative;
 use crate::formats::url::Url;
 use crate::formats::{Listing, invalid};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, crc32c};
 
 /// `hf-hub` retries a request, but not a download that breaks off.
 const ATTEMPTS: u32 = 3;
@@ -32,6 +32,7 @@ struct Hub {
     snapshot: Arc<Snapshot>,
     /// The file in the cache that says which commit the revision is, unless it is one itself.
     reference: Option<PathBuf>,
+    locks: PathBuf,
     failure: FirstFailure,
 }
 
@@ -59,7 +60,9 @@ pub fn locate(url: &Url<'_>) -> Result<Location> {
     let client = HFClient::builder().client(http.map_err(|it| explain(it.into()))?).build();
     let client = client.map_err(explain)?;
     let model = client.model(owner, name);
-    let cache = client.cache_dir().join(format!("models--{owner}--{name}"));
+    let folder = format!("models--{owner}--{name}");
+    let cache = client.cache_dir().join(&folder);
+    let locks = client.cache_dir().join(".locks").join(folder);
     let runtime = Runtime::new()?;
 
     let is_offline = std::env::var("HF_HUB_OFFLINE")
@@ -79,17 +82,25 @@ pub fn locate(url: &Url<'_>) -> Result<Location> {
     match snapshot {
         Ok(snapshot) => {
             let reference = (snapshot.commit != revision).then_some(reference);
-            let hub =
-                Hub { runtime, snapshot: snapshot.into(), reference, failure: Default::default() };
+            let hub = Hub {
+                runtime,
+                snapshot: snapshot.into(),
+                reference,
+                locks,
+                failure: Default::default(),
+            };
             Ok(Location::on(Arc::new(hub), path.into()))
         }
         Err(why) => {
             let commit = fs::read_to_string(reference).unwrap_or(revision);
-            let folder = cache.join("snapshots").join(commit.trim());
-            match folder.is_dir() {
-                true => Ok(Location::local(folder.join(path))),
-                false => Err(why.context("it is not in the cache, and the hub cannot be asked")),
+            let commit = commit.trim().to_owned();
+            let folder = Location::local(cache.join("snapshots").join(&commit));
+            if !folder.is_dir() {
+                return Err(why.context("it is not in the cache, and the hub cannot be asked"));
             }
+            let warning = (!is_offline)
+                .then(|| format!("the cache's copy is opened, which may be old: {why}"));
+            Ok(Location::on(Arc::new(Cached { folder, commit, warning }), path.into()))
         }
     }
 }
@@ -165,7 +176,7 @@ fn is_unreachable(error: &HFError) -> bool {
 fn explain(error: HFError) -> Error {
     let hint = match error {
         HFError::AuthRequired { .. } | HFError::Forbidden { .. } | HFError::RepoNotFound { .. } => {
-            "; a private or gated model needs HF_TOKEN"
+            "(a private or gated model needs HF_TOKEN)"
         }
         _ => "",
     };
@@ -189,6 +200,11 @@ impl Volume for Hub {
             let message = format!("the model has no file {key:?}");
             return Err(io::Error::new(io::ErrorKind::NotFound, message).into());
         }
+        // Ranks wait here for the one that downloads. `hf-hub` would give up after 10 s, or download
+        // it again. A cache that cannot be written needs no lock.
+        let lock = self.locks.join(format!("tensorferry-{:08x}.lock", crc32c(key.as_bytes())));
+        let lock = fs::create_dir_all(&self.locks).and_then(|()| fs::File::create(lock));
+        let _held = lock.and_then(|file| file.lock().map(|()| file));
         let snapshot = self.snapshot.clone();
         let download = async move {
             for _ in 1..ATTEMPTS {
@@ -215,6 +231,34 @@ impl Volume for Hub {
                 log::warn!("{} could not be written: {error}", file.display());
             }
         }
+        Ok(())
+    }
+}
+
+/// What the cache has of a commit.
+struct Cached {
+    folder: Location,
+    commit: String,
+    warning: Option<String>,
+}
+
+impl Volume for Cached {
+    fn is_file(&self, path: &Path) -> Result<bool> {
+        Ok(self.folder.join(path).path.is_file())
+    }
+
+    fn names_in(&self, folder: &Path) -> Result<Vec<OsString>> {
+        self.folder.join(folder).names()
+    }
+
+    fn open(&self, path: &Path) -> Result<Blob> {
+        let file = self.folder.join(path).open_shard();
+        file.map_err(|error| error.context("the hub cannot be asked, and in its cache"))
+    }
+
+    fn conclude(&self, listing: &mut Listing) -> Result<()> {
+        listing.version = self.commit.clone();
+        listing.warnings.extend(self.warning.clone());
         Ok(())
     }
 }

@@ -69,21 +69,9 @@ impl Upload {
     ) -> Result<()> {
         let pipe = Pipe { parts: Arc::default(), part_size: self.part_size };
         let mut target = Target::new(&self.store, path)?;
-        let mut writing = pin!(write(pipe.clone()));
-        let mut is_written = false;
-        while !is_written {
-            let step = poll_fn(|cx| match writing.as_mut().poll(cx) {
-                Poll::Pending if pipe.parts.lock().len() < 2 => Poll::Pending,
-                Poll::Pending => Poll::Ready(Ok(false)),
-                Poll::Ready(written) => Poll::Ready(written.map(|()| true)),
-            });
-            is_written = step.await?;
-            while let Some(part) = pipe.take_unless_last() {
-                target.add(part).await?;
-            }
-        }
-        let last = pipe.parts.lock().pop_front().unwrap_or_default();
-        target.finish(last).await
+        let sent = target.send(&pipe, write(pipe.clone())).await;
+        target.abort().await;
+        sent
     }
 }
 
@@ -139,6 +127,24 @@ impl Target {
         })
     }
 
+    async fn send(&mut self, pipe: &Pipe, writing: impl Future<Output = Result<()>>) -> Result<()> {
+        let mut writing = pin!(writing);
+        let mut is_written = false;
+        while !is_written {
+            let step = poll_fn(|cx| match writing.as_mut().poll(cx) {
+                Poll::Pending if pipe.parts.lock().len() < 2 => Poll::Pending,
+                Poll::Pending => Poll::Ready(Ok(false)),
+                Poll::Ready(written) => Poll::Ready(written.map(|()| true)),
+            });
+            is_written = step.await?;
+            while let Some(part) = pipe.take_unless_last() {
+                self.add(part).await?;
+            }
+        }
+        let last = pipe.parts.lock().pop_front().unwrap_or_default();
+        self.finish(last).await
+    }
+
     async fn add(&mut self, part: Vec<u8>) -> Result<()> {
         if !self.has_parts {
             let spool = self.spool.take().map_or_else(tempfile::tempfile, Ok).map_err(io_failed)?;
@@ -165,7 +171,7 @@ impl Target {
         Ok(())
     }
 
-    async fn finish(mut self, mut last: Vec<u8>) -> Result<()> {
+    async fn finish(&mut self, mut last: Vec<u8>) -> Result<()> {
         if self.multipart.is_some() || self.spool.is_some() {
             self.add(std::mem::take(&mut last)).await?;
             self.wait_for_all_but(0).await?;
@@ -185,19 +191,25 @@ impl Target {
         let put = async move { store.put(&key, PutPayload::from(payload)).await.map_err(explain) };
         self.runtime.run(put).await.map(drop)
     }
-}
 
-impl Drop for Target {
-    /// It waits, since a process that fails to save may well end next.
-    fn drop(&mut self) {
+    /// Discards the parts of an upload that has not finished.
+    async fn abort(&mut self) {
         self.in_flight.clear();
-        let Some(multipart) = self.multipart.take() else { return };
-        let aborted = self.runtime.wait(async move {
+        let Some(multipart) = self.multipart.clone() else { return };
+        let aborting = self.runtime.run(async move {
             let abort = async { multipart.lock().await.abort().await.map_err(explain) };
             tokio::time::timeout(ABORT_TIMEOUT, abort).await.map_err(io::Error::from)?
         });
-        if let Err(error) = aborted {
+        if let Err(error) = aborting.await {
             log::warn!("the parts of an unfinished upload may remain: {error}");
         }
+        self.multipart = None;
+    }
+}
+
+impl Drop for Target {
+    /// It waits, since a process that gives up a save may well end next.
+    fn drop(&mut self) {
+        futures_lite::future::block_on(self.abort());
     }
 }

@@ -4,8 +4,10 @@
 //! replaces the old one in one step, and the old shards go last.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 use std::path::Path;
+use std::time::SystemTime;
 
 use serde_json::json;
 
@@ -44,7 +46,9 @@ pub async fn upload(
     let (old, has_index, are_taken): (BTreeSet<_>, _, _) = upload.unblocked(survey).await?;
     if !is_single && (has_index || are_taken) {
         let stem = names[0].rsplitn(4, '-').last().unwrap_or_default().to_owned();
-        let tagged = format!("{stem}-{:08x}", fastrand::u32(..));
+        // A generator that the program can seed, or that a fork copies, would repeat the old names.
+        let tag = RandomState::new().hash_one((SystemTime::now(), &old)) as u32;
+        let tagged = format!("{stem}-{tag:08x}");
         names.iter_mut().for_each(|name| *name = name.replacen(&stem, &tagged, 1));
     }
 
@@ -74,7 +78,8 @@ pub async fn upload(
     }
     // What a library might prefer to the new files goes first.
     let rival = if is_single { has_index.then_some(&index) } else { old.get(&name) };
-    for name in rival.into_iter().chain(old.iter().filter(|it| **it != name)) {
+    for name in rival.into_iter().chain(old.iter().filter(|it| **it != name && !names.contains(it)))
+    {
         remove(upload, &path_of(name)).await?;
     }
     Ok(())

@@ -65,6 +65,10 @@ impl Member {
 }
 
 impl Buffered for Member {
+    fn identity(&self) -> String {
+        self.crc.to_string()
+    }
+
     fn cursor(self: Arc<Self>, _end: u64) -> Box<dyn Cursor> {
         Box::new(Reading::new(self))
     }

@@ -64,8 +64,8 @@ def load_together(
 
     with ranks.together():
         ours = read(0)
-    for offset in offsets:
         everyone = torch.empty(ranks.size * block, dtype=torch.uint8, device=ranks.wire)
+    for offset in offsets:
         gathering = _all_gather(everyone, ours, group, async_op=True)
         with ranks.together():
             try:
