@@ -178,8 +178,9 @@ impl Checkpoint {
     }
 
     /// A number by which ranks check that they have opened and selected the same. It covers each entry's
-    /// name, dtype, shape and place, a store's ETags or the hub's commit, and 256 bytes from up to 8 tensors.
-    /// So two files on a disk that differ only elsewhere have one fingerprint. It may change with the release.
+    /// name, dtype, shape and place, a store's ETags or the hub's commit, and 256 bytes from each of up to 4,096
+    /// tensors, or of 8 if they are remote. So two files on a disk that differ only elsewhere have one
+    /// fingerprint. It may change with the release.
     pub fn fingerprint(&self) -> Completion<'static, u32> {
         let all = self.clone();
         Completion::new(async move { fingerprint(all.entries(), &all.0.listing.version).await })

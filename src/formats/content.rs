@@ -39,6 +39,11 @@ pub(super) trait Buffered: MaybeSend + MaybeSync + 'static {
         Reach::Local
     }
 
+    /// Whether it fetches ahead of its reader, so that nothing else should.
+    fn reads_ahead(&self) -> bool {
+        false
+    }
+
     /// The bytes of `range`, which are whole elements, beside any other reads.
     fn fetch(self: Arc<Self>, range: Range<u64>) -> BoxFuture<'static, Result<Vec<u8>>> {
         Box::pin(read_new(self.cursor(range.end), range))

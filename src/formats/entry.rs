@@ -20,7 +20,7 @@ use super::selected::Selected;
 use super::{loading, unsupported};
 use crate::{
     Completion, DType, Device, Error, ErrorKind, IntoShape, MaybeSend, ReadAt, Result, Shape,
-    Tensor, crc32c, crc32c_combine,
+    Tensor, TensorMut, crc32c, crc32c_combine,
 };
 
 /// One tensor of a [`Checkpoint`](crate::Checkpoint), which is still in its file.
@@ -293,6 +293,12 @@ impl Entry {
             let mut meter = Meter::new(entries[0].byte_len(), |_| {});
             Ok(loading::load(&device, &entries, &mut meter).await?.swap_remove(0))
         })
+    }
+
+    /// Writes its bytes to the start of `target`, which may be of any dtype, or memory that is not the
+    /// library's. Unlike [`TensorMut::write_from`], this fetches a remote entry without blocking.
+    pub fn load_into<'a>(&'a self, target: &'a mut TensorMut) -> Completion<'a, ()> {
+        completion_on(&target.device().clone(), loading::load_into(self, target))
     }
 
     /// Fills `target` with the little-endian, row-major bytes from `offset` on, with no device.

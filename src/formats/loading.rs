@@ -7,14 +7,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures_lite::future::yield_now;
 
-use tensorferry_core::__private::{reserve, reserve_to_widen, staging_budget, write_widened};
+use tensorferry_core::__private::{
+    reserve, reserve_to_widen, staging_budget, write_first, write_widened,
+};
 
 use super::Entry;
 use super::blob::Blob;
 use super::content::{Content, PIECE, Reach, read_new};
 use super::progress::Meter;
 use super::read_ahead::read_ahead;
-use crate::{Device, KIB, ReadAt, Result, Tensor};
+use crate::{Device, Error, ErrorKind, KIB, ReadAt, Result, Tensor, TensorMut};
 
 /// Loads the entries in order: small neighbours as a group, and each large one by itself.
 pub(super) async fn load(
@@ -112,6 +114,19 @@ async fn load_widened(
     Ok(Some(tensor.freeze()))
 }
 
+pub(super) async fn load_into(entry: &Entry, target: &mut TensorMut) -> Result<()> {
+    let size = entry.byte_len();
+    if size > target.byte_len() {
+        let message = format!("its {size} bytes do not fit in {target:?}");
+        return Err(entry.blame(Error::new(ErrorKind::OutOfBounds, message)));
+    } else if entry.content.reach() == Reach::Local {
+        return write_first(target, size, entry).await;
+    }
+    let entry = &read_ahead(std::slice::from_ref(entry), staging_budget(target.device()))[0];
+    let written = write_pieces(entry, target, &mut Vec::new(), &mut Meter::new(size, |_| {})).await;
+    written.map_err(|error| entry.blame(error))
+}
+
 async fn load_in_pieces(
     device: &Device,
     entry: &Entry,
@@ -119,6 +134,15 @@ async fn load_in_pieces(
     meter: &mut Meter<'_>,
 ) -> Result<Tensor> {
     let mut tensor = reserve(device, entry.dtype, &entry.shape).await?;
+    write_pieces(entry, &mut tensor, buffer, meter).await.map(|()| tensor.freeze())
+}
+
+async fn write_pieces(
+    entry: &Entry,
+    tensor: &mut TensorMut,
+    buffer: &mut Vec<u8>,
+    meter: &mut Meter<'_>,
+) -> Result<()> {
     let mut pieces = entry.content.pieces(entry.range());
     let mut offset = 0;
     while let Some(piece) = pieces.next(buffer).await? {
@@ -126,7 +150,7 @@ async fn load_in_pieces(
         offset += piece.len() as u64;
         meter.advance(piece.len() as u64);
     }
-    Ok(tensor.freeze())
+    Ok(())
 }
 
 async fn load_group(

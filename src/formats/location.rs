@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::blob::Blob;
-use super::url::{Scheme, Url};
+use super::url::Url;
 use super::{Listing, io_failed};
 use crate::{MaybeSend, MaybeSync, Result};
 
@@ -35,16 +35,16 @@ pub(super) struct Location {
 impl Location {
     pub fn parse(path: &Path) -> Result<Self> {
         let Some(url) = Url::parse(path) else { return Ok(Self::local(path)) };
-        match url.scheme {
-            #[cfg(all(feature = "hub", not(target_family = "wasm")))]
-            Scheme::Hub => super::network::hub::locate(&url),
-            #[cfg(all(feature = "object-store", not(target_family = "wasm")))]
-            scheme if scheme != Scheme::Hub => {
-                let (store, path) = super::network::Store::for_reading(&url)?;
-                Ok(Self::on(store, path))
-            }
-            _ => Err(url.not_enabled()),
+        #[cfg(all(feature = "hub", not(target_family = "wasm")))]
+        if url.is_of_hub() {
+            return super::network::hub::locate(&url);
         }
+        #[cfg(all(feature = "object-store", not(target_family = "wasm")))]
+        if !url.is_of_hub() {
+            let (store, path) = super::network::Store::for_reading(&url)?;
+            return Ok(Self::on(store, path));
+        }
+        Err(url.not_enabled())
     }
 
     pub fn local(path: impl Into<PathBuf>) -> Self {

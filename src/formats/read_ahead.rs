@@ -42,7 +42,7 @@ pub(super) fn read_ahead(entries: &[Entry], budget: u64) -> Cow<'_, [Entry]> {
         let Content::Buffered(source) = &entry.content else { continue };
         let end = runs.last().map_or(0, Run::end);
         let fits = entry.byte_len() > 0 && end.checked_add(GAP + entry.byte_len()).is_some();
-        if !fits || !source.is_seekable() {
+        if !fits || !source.is_seekable() || source.reads_ahead() {
             continue;
         }
         match runs.last_mut() {
@@ -185,6 +185,10 @@ impl Buffered for ReadAhead {
 
     fn reach(&self) -> Reach {
         self.reach
+    }
+
+    fn reads_ahead(&self) -> bool {
+        true
     }
 
     fn is_seekable(&self) -> bool {

@@ -11,10 +11,7 @@ use super::outgoing::{Outgoing, Pump, SINK_BUFFER, Sink, foresee};
 use super::progress::{Callback, Meter};
 use super::{Format, invalid, io_failed, unsupported};
 #[cfg(not(target_family = "wasm"))]
-use super::{
-    location::shown,
-    url::{Scheme, Url},
-};
+use super::{location::shown, url::Url};
 use crate::{Completion, Device, MaybeSend, Result};
 
 #[derive(Default)]
@@ -34,7 +31,7 @@ impl<'a> Save<'a> {
         let saving = Completion::new(async move {
             let format = format?;
             let saved = match Url::parse(&path) {
-                Some(Url { scheme: Scheme::Hub, .. }) => {
+                Some(url) if url.is_of_hub() => {
                     Err(unsupported("the hub is only read: save to the disk, and use `hf upload`"))
                 }
                 Some(url) => self.upload(&url, format).await,

@@ -39,8 +39,12 @@ impl<'a> Url<'a> {
         Some(Self { scheme, prefix, rest: rest.strip_prefix('/').unwrap_or(rest) })
     }
 
+    pub fn is_of_hub(&self) -> bool {
+        self.scheme == Scheme::Hub
+    }
+
     pub fn not_enabled(&self) -> Error {
-        let feature = if self.scheme == Scheme::Hub { "hub" } else { "object-store" };
+        let feature = if self.is_of_hub() { "hub" } else { "object-store" };
         let prefix = self.prefix;
         unsupported(match cfg!(target_family = "wasm") {
             true => format!("a browser opens {prefix}:// with `Checkpoint::from_range_reader`"),

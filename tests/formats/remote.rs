@@ -139,6 +139,22 @@ fn entries_that_are_read_ahead_can_be_read_in_any_order() {
 }
 
 #[test]
+fn an_entry_loads_into_the_start_of_a_tensor() {
+    let odd = member("a", DType::U8, &[MIB + 1]);
+    let bytes = safetensors(std::slice::from_ref(&odd));
+    let device = with_staging(MIB);
+    for checkpoint in [Server::of(bytes.clone()).open(), Checkpoint::from_bytes("a", bytes)] {
+        let entry = checkpoint.unwrap().entries()[0].clone();
+        let mut target = device.alloc(DType::U8, [MIB + 8]).wait().unwrap();
+        target.write_bytes(MIB, &[7; 8]).wait().unwrap();
+        entry.load_into(&mut target).wait().unwrap();
+        assert_holds(&target.freeze(), &[&odd.bytes[..], &[7; 7]].concat());
+        let mut small = device.alloc(DType::U8, [MIB]).wait().unwrap();
+        assert_fails(entry.load_into(&mut small).wait(), ErrorKind::OutOfBounds, &["do not fit"]);
+    }
+}
+
+#[test]
 fn a_reader_that_is_not_polled_holds_up_no_other() {
     let members = ["a", "b", "c"].map(|name| member(name, DType::U8, &[300, 2000]));
     let device = with_staging(MIB);
@@ -166,6 +182,10 @@ fn a_fingerprint_tells_selections_and_deflated_files_apart() {
         let half = |range| all.with_entries([all.entries()[0].slice(axis, range)?]);
         assert_ne!(fingerprint(half(0..4)), fingerprint(half(4..8)));
     }
+    let mut many: Vec<_> = (0..100).map(|n| member(&n.to_string(), DType::U8, &[999])).collect();
+    let before = fingerprint(Checkpoint::from_bytes("a", safetensors(&many)));
+    many[37].bytes.reverse();
+    assert_ne!(before, fingerprint(Checkpoint::from_bytes("a", safetensors(&many))));
     let npz = |byte| zip(&[("a.npy", &npy("|u1", false, &[1], &[byte]))], true);
     let [one, two] = [1, 2].map(|byte| fingerprint(Checkpoint::from_bytes("a", npz(byte))));
     assert_ne!(one, two);

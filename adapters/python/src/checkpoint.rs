@@ -7,14 +7,12 @@ use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyIterator, PyList, PyTuple};
-use tensorferry::{
-    ByteSize, CheckpointWriter, Completion, ErrorKind, Format, MetadataValue, ReadAt,
-};
+use tensorferry::{ByteSize, CheckpointWriter, Completion, ErrorKind, Format, MetadataValue};
 
 use crate::device::{Device, parse};
 use crate::errors::{OrRaise, exception, invalid};
 use crate::tensor::Tensor;
-use crate::waiting::wait;
+use crate::waiting::{wait, wait_for_thread};
 
 #[pyclass(frozen, mapping, module = "tensorferry")]
 pub struct Checkpoint(tensorferry::Checkpoint);
@@ -23,7 +21,7 @@ pub struct Checkpoint(tensorferry::Checkpoint);
 impl Checkpoint {
     #[new]
     fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
-        let checkpoint = py.detach(|| tensorferry::Checkpoint::open(path)).or_raise()?;
+        let checkpoint = wait_for_thread(py, || tensorferry::Checkpoint::open(path))?;
         for warning in checkpoint.warnings() {
             py.import("warnings")?.call_method1("warn", (warning,))?;
         }
@@ -123,7 +121,7 @@ fn tensors(
 
 #[pyclass(frozen, module = "tensorferry")]
 pub struct Entry {
-    entry: tensorferry::Entry,
+    pub entry: tensorferry::Entry,
     checkpoint: tensorferry::Checkpoint,
 }
 
@@ -136,21 +134,6 @@ impl Entry {
         let entries: Vec<_> = all.iter().map(|it| it.entry.clone()).collect();
         let ahead = tensorferry::Entry::read_ahead(&entries, &device.inner);
         all.iter().zip(ahead).map(|(old, entry)| old.with(Ok(entry))).collect()
-    }
-
-    /// Its bytes, and then zeros.
-    pub fn padded(&self) -> impl ReadAt {
-        struct Padded<'a>(&'a tensorferry::Entry);
-        impl ReadAt for Padded<'_> {
-            fn read_at(&self, offset: u64, buffer: &mut [u8]) -> tensorferry::Result<()> {
-                let offset = offset.min(self.0.byte_len());
-                let len = (self.0.byte_len() - offset).min(buffer.len() as u64);
-                let (own, padding) = buffer.split_at_mut(len as usize);
-                padding.fill(0);
-                self.0.read_at(offset, own)
-            }
-        }
-        Padded(&self.entry)
     }
 }
 

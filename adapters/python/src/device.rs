@@ -140,7 +140,7 @@ impl Device {
         let imported = imported.and_then(|tensor| tensor.try_into_mut().ok());
         let mut tensor =
             imported.ok_or_else(|| invalid("the target cannot be written in place"))?;
-        wait(target.py(), tensor.write_from(entry.padded()))
+        wait(target.py(), entry.entry.load_into(&mut tensor))
     }
 
     /// The same entries, which are fetched ahead of whoever loads all of them in this order.

@@ -1,7 +1,9 @@
 //! Waits without the GIL, and answers signals meanwhile.
 
+use std::panic::resume_unwind;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -41,5 +43,25 @@ pub fn wait<T: Send>(py: Python<'_>, mut completion: Completion<'_, T>) -> PyRes
             Poll::Ready(result) => return result.or_raise(),
             Poll::Pending => py.check_signals()?,
         }
+    }
+}
+
+/// The same for work that blocks, as a download does. After a signal, it is left to end by itself.
+pub fn wait_for_thread<T: Send + 'static>(
+    py: Python<'_>,
+    work: impl FnOnce() -> tensorferry::Result<T> + Send + 'static,
+) -> PyResult<T> {
+    let (alive, mut ended) = mpsc::channel::<()>();
+    let worker = thread::Builder::new().spawn(move || {
+        let _alive = alive;
+        work()
+    })?;
+    loop {
+        let ended = &mut ended;
+        if py.detach(move || ended.recv_timeout(SIGNAL_INTERVAL)) != Err(RecvTimeoutError::Timeout)
+        {
+            return worker.join().unwrap_or_else(|panic| resume_unwind(panic)).or_raise();
+        }
+        py.check_signals()?;
     }
 }

@@ -11,7 +11,7 @@ import threading
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import DEVICE, IS_CUDA, same
+from support import DEVICE, IS_CUDA, run, same
 
 from tensorferry.torch import load_file
 
@@ -60,7 +60,7 @@ def weights():
 
 @pytest.fixture
 def server(tmp_path):
-    """It serves `tmp_path`. A query names the rank, and may end in `fail`."""
+    """It serves `tmp_path`. A query names the rank, or says how to fail."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -70,6 +70,8 @@ def server(tmp_path):
                 return self.send_error(404)
             if query.endswith("fail") and last - start > 100_000:
                 return self.send_error(403)
+            if query == "stall" or query == "stall-later" and start > 0:
+                return self.rfile.read()
             data = (tmp_path / name).read_bytes()
             part = data[start : last + 1]
             served.sent[query] += len(part)
@@ -106,6 +108,24 @@ def test_a_url_loads_and_a_missing_object_is_not_found(tmp_path, server):
         load_file(f"{server.url}/absent")
 
 
+@pytest.mark.parametrize("query", ["stall", "stall-later"])
+def test_a_signal_ends_the_wait_for_a_server(tmp_path, server, query):
+    save_file(weights(), tmp_path / "model")
+    program = """
+        import os, signal, sys
+        from tensorferry.torch import load_file
+
+        os.environ["TENSORFERRY_NETWORK_TIMEOUT"] = "1000"
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.alarm(2)
+        try:
+            load_file(sys.argv[1], DEVICE)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert run(program, f"{server.url}/model?{query}") == "interrupted"
+
+
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_each_rank_reads_its_share_and_ends_with_all(tmp_path, server, ranks):
     save_file(weights(), tmp_path / "model")
@@ -135,6 +155,8 @@ def test_a_rank_that_fails_or_disagrees_fails_all(tmp_path, server):
             load_file(f"{folder}/{['a', 'absent'][rank]}", DEVICE, group=world)
         with pytest.raises(IoError, match="403"):
             load_file(f"{url}/a?{['fail', ''][rank]}", DEVICE, group=world)
+        with pytest.raises(RuntimeError, match="nowhere"):
+            load_file(f"{folder}/a", ["nowhere", DEVICE][rank], group=world)
         check(load_file(f"{folder}/a", DEVICE, group=world), "a")
 
         pair = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=5))

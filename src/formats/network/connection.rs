@@ -140,5 +140,10 @@ pub(super) fn explain(error: object_store::Error) -> Error {
     let code = code.map(|(code, _)| code).filter(|it| it.chars().all(char::is_alphabetic));
     let message = request.to_string();
     let message = message.strip_suffix(body).unwrap_or(&message).trim_end_matches([':', ' ']);
-    failure(code.map_or(message.into(), |code| format!("{message} ({code})")), &error)
+    // Its timings and limits come between the request and the cause.
+    let (request, cause) = message.split_once(" - ").unwrap_or(("", message));
+    let retries = request.split(", ").find(|part| part.starts_with("after "));
+    let request = request.trim_start_matches("Error performing ").split(" in ").next();
+    let notes = [code, request, retries].into_iter().flatten().collect::<Vec<_>>().join(" ");
+    failure(format!("{cause}: {notes}"), &error)
 }

@@ -81,6 +81,16 @@ impl Store {
         Ok(self.objects.lock().entry(key).or_insert(found).clone())
     }
 
+    /// Where there is no listing, it asks for the names that libraries give their weights.
+    fn guess_names_in(&self, folder: &Path) -> Vec<OsString> {
+        let is_there = |name: &String| self.is_file(&folder.join(name)).unwrap_or(false);
+        let names = sets::conventional_names();
+        in_parallel(&names, |name| is_there(name).then(|| name.into()))
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
     fn list(&self, folder: &Path) -> Result<BTreeMap<String, bool>> {
         let Address { store, key } = self.connection.address(folder)?;
         let listing = async move {
@@ -112,18 +122,20 @@ impl Volume for Store {
         }
     }
 
-    /// A web server lists nothing, so it is asked for the names that libraries give their weights.
     fn names_in(&self, folder: &Path) -> Result<Vec<OsString>> {
         if let Connection::Http { .. } = self.connection {
-            let is_there = |name: &String| self.is_file(&folder.join(name)).unwrap_or(false);
-            let names = sets::conventional_names();
-            let found = in_parallel(&names, |name| is_there(name).then(|| name.into()));
-            return Ok(found.into_iter().flatten().collect());
+            return Ok(self.guess_names_in(folder));
         }
         let key = key_of(folder);
         let known = self.folders.lock().get(&key).cloned();
-        let names = known.map_or_else(|| self.list(folder), Ok)?;
-        Ok(self.folders.lock().entry(key).or_insert(names).keys().map(Into::into).collect())
+        match known.map_or_else(|| self.list(folder), Ok) {
+            Ok(names) => {
+                Ok(self.folders.lock().entry(key).or_insert(names).keys().map(Into::into).collect())
+            }
+            Err(refusal) => Some(self.guess_names_in(folder))
+                .filter(|names| !names.is_empty())
+                .ok_or_else(|| refusal.context("the folder cannot be listed")),
+        }
     }
 
     fn open(&self, path: &Path) -> Result<Blob> {

@@ -178,7 +178,10 @@ impl Target {
         }
         if let Some(multipart) = self.multipart.clone() {
             let complete = async move { multipart.lock().await.complete().await.map_err(explain) };
-            self.runtime.run(complete).await?;
+            self.runtime
+                .run(complete)
+                .await
+                .map_err(|it| it.context("its last step, which may have worked"))?;
             self.multipart = None;
             return Ok(());
         }

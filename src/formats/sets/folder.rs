@@ -37,7 +37,7 @@ const CONVENTIONS: &[(Library, &str, &str, bool)] = &[
 ];
 
 /// The files that those libraries look for.
-#[allow(dead_code, reason = "only a web server is asked for them")]
+#[allow(dead_code, reason = "only a store is asked for them")]
 pub fn conventional_names() -> Vec<String> {
     let name = |&(_, stem, extension, is_index): &(_, &str, &str, bool)| {
         [stem, extension, if is_index { INDEX } else { "" }].concat()

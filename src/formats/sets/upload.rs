@@ -57,7 +57,8 @@ pub async fn upload(
         let write =
             |mut sink| async move { safetensors::write(shard, metadata, pump, &mut sink).await };
         if let Err(error) = upload.put(&path_of(name), write).await {
-            for name in &names[..count] {
+            // The last may be there too, if only the answer was lost.
+            for name in names[..=count].iter().filter(|_| !is_single) {
                 // If the store is gone, each would take all of its retries.
                 if remove(upload, &path_of(name))
                     .await
@@ -80,7 +81,9 @@ pub async fn upload(
     let rival = if is_single { has_index.then_some(&index) } else { old.get(&name) };
     for name in rival.into_iter().chain(old.iter().filter(|it| **it != name && !names.contains(it)))
     {
-        remove(upload, &path_of(name)).await?;
+        remove(upload, &path_of(name))
+            .await
+            .map_err(|it| it.context("the new files are in place"))?;
     }
     Ok(())
 }

@@ -130,7 +130,7 @@ def load_file(
     # Some builds of PyTorch have no `torch.distributed`.
     from ._ranks import load_together
 
-    return load_together(filename, resolve(device), group)
+    return load_together(filename, device, group)
 
 
 def save_file(

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from .._native import Checkpoint, Entry
 from ..errors import InvalidInputError, IoError
-from ._convert import HOST, Path, as_bytes, exporting, resolve, torch_layout
+from ._convert import HOST, DeviceLike, Path, as_bytes, exporting, resolve, torch_layout
 from ._reading import distinct, mover
 
 # Blocks start at multiples of this, which is whole elements and whole words.
@@ -30,17 +30,22 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 def load_together(
-    path: Path, place: torch.device, group: dist.ProcessGroup
+    path: Path, where: DeviceLike, group: dist.ProcessGroup
 ) -> dict[str, torch.Tensor]:
     """If opening or reading fails on one rank, all of them raise."""
-    ranks = _Ranks(group, place)
+    ranks = _Ranks(group)
     with ranks.together() as said:
+        place = torch.empty(0, device=resolve(where)).device
+        ranks.aim_at(place)
         checkpoint = Checkpoint(path)
         entries, places = distinct(checkpoint)
         layouts = [torch_layout(entry.name, entry.dtype, entry.shape) for entry in entries]
         tensors = [torch.empty(shape, dtype=dtype, device=place) for dtype, shape in layouts]
         device = mover(ranks.wire)
-        said.append(f"{len(entries)} tensors with the fingerprint {checkpoint._fingerprint():08x}")
+        said.append(
+            f"{len(entries)} tensors with the fingerprint {checkpoint._fingerprint():08x}, "
+            f"to be sent from {ranks.wire.type}"
+        )
 
     row = _Row(entries)
     share = _whole_grains(-(-row.length // ranks.size))
@@ -107,14 +112,17 @@ class _Row:
 
 
 class _Ranks:
-    def __init__(self, group: dist.ProcessGroup, place: torch.device) -> None:
+    def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
         self.rank = dist.get_rank(group)
         self.size = dist.get_world_size(group)
         if self.rank < 0:
             raise InvalidInputError("this process is not a member of the group")
-        backends = dict(it.split(":") for it in dist.get_backend_config(group).split(","))
-        # The device whose tensors the group's backend takes.
+        self.aim_at(HOST)
+
+    def aim_at(self, place: torch.device) -> None:
+        """Chooses the device nearest to `place` whose tensors the group's backend takes."""
+        backends = dict(it.split(":") for it in dist.get_backend_config(self._group).split(","))
         self.wire = HOST
         if backends.get("cuda") == "nccl" and (place.type == "cuda" or "cpu" not in backends):
             self.wire = place if place.type == "cuda" else resolve("cuda")
@@ -135,7 +143,8 @@ class _Ranks:
         for rank, (_, theirs) in enumerate(notes):
             if theirs != said:
                 raise InvalidInputError(
-                    f"the ranks disagree: rank {self.rank} has {said[0]}, and rank {rank} {theirs[0]}"
+                    f"the ranks disagree: rank {self.rank} has {said[0]}, and rank {rank} "
+                    f"{theirs[0]}; all must open one URL, or local copies of the same files"
                 )
 
     def _exchange(self, note: tuple[str | None, list[str]]) -> list[Any]:
