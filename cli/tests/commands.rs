@@ -184,11 +184,20 @@ fn bench_measures_and_verifies_every_row() {
     let measured = report(&["bench", "--quick", "--device", "cpu"], &[]);
     let rows = measured["rows"].as_array().unwrap();
     let names: Vec<_> = rows.iter().map(|row| row["name"].as_str().unwrap()).collect();
-    for name in ["round_trip", "alloc_free", "launch"] {
+    for name in ["round_trip", "alloc_free", "alloc_mixed", "launch", "launch_output", "replay"] {
         assert!(names.contains(&name));
     }
+    assert_ne!(
+        names.contains(&"load_uncached"),
+        measured["not_measured"]["load_uncached"].is_string()
+    );
     for name in [
         "upload",
+        "upload_2_threads",
+        "upload_4_threads",
+        "load_first",
+        "load_over_budget",
+        "offload_busy",
         "download",
         "download_new",
         "download_pinned",
@@ -212,6 +221,8 @@ fn bench_measures_and_verifies_every_row() {
         assert!(
             ["ours", "baseline", "limit"].iter().all(|&field| row[field].as_f64().unwrap() > 0.0)
         );
+        assert!(row["cores"].is_f64() && row["baseline_cores"].is_f64());
+        assert!(!name.starts_with("offload") || row["expert"].as_f64().unwrap() > 0.0);
     }
     assert_fails(&["bench", "nothing"], &[], 2, &["swap_packed"]);
 }

@@ -4,13 +4,13 @@ use std::fs::File;
 use std::io::Write;
 
 use tensorferry::{
-    ByteSize, Checkpoint, CheckpointWriter, DType, Entry, Error, ErrorKind, Result, Tensor, crc32c,
+    ByteSize, Checkpoint, CheckpointWriter, DType, Device, Entry, Result, Tensor, crc32c,
 };
 
 use super::raw::Way;
-use super::row::{Row, sample_warm, seconds, timed};
+use super::row::{Row, Time, sample_warm, time, timed};
 use super::swapping::Set;
-use super::{Bench, ensure};
+use super::{Bench, crossing, ensure, file_failed};
 
 fn work(bench: &Bench, what: &str) -> String {
     format!("{} {what}", ByteSize(bench.size))
@@ -19,6 +19,7 @@ fn work(bench: &Bench, what: &str) -> String {
 /// Times `ours` until its tensor has arrived, beside `plain` and the link.
 fn arriving(
     bench: &Bench,
+    device: &Device,
     what: &str,
     ours: impl Fn() -> Result<Tensor>,
     plain: impl Fn() -> Result<()>,
@@ -27,34 +28,39 @@ fn arriving(
     let [ours, plain, link] = sample_warm(bench.rounds, || {
         let link = bench.raw.pinned(&[Way::Up])?;
         let arrived = || ours().and_then(|tensor| tensor.ready().wait().map(|()| tensor));
-        let (tensor, ours) = bench.crossing(Way::Up, bench.size, arrived)?;
+        let (tensor, ours) = crossing(device, Way::Up, bench.size, arrived)?;
         ensure(tensor.checksum().wait()? == checksum, "the bytes are wrong")?;
         bench.plain().clear();
-        Ok([ours, seconds(&plain)?, link])
+        Ok([ours, time(&plain)?, link])
     })?;
     Ok(Row::of_rates(bench.size, &ours, plain.median(), link.median(), work(bench, what)))
 }
 
 pub fn upload(bench: &Bench) -> Result<Row> {
-    let ours = || bench.device.upload(&bench.bytes, [bench.size]).wait();
-    arriving(bench, "from a borrowed slice", ours, || bench.plain().upload(&[&bench.bytes]))
+    uploading(bench, &bench.device, "from a borrowed slice")
 }
 
-fn failed(error: std::io::Error) -> Error {
-    Error::new(ErrorKind::Io, format!("the temporary file: {error}"))
+pub fn upload_on<const THREADS: usize>(bench: &Bench) -> Result<Row> {
+    let device = tensorferry::open(bench.options.clone().copy_threads(THREADS)).wait()?;
+    uploading(bench, &device, &format!("from a borrowed slice, on {THREADS} threads"))
+}
+
+fn uploading(bench: &Bench, device: &Device, what: &str) -> Result<Row> {
+    let ours = || device.upload(&bench.bytes, [bench.size]).wait();
+    arriving(bench, device, what, ours, || bench.plain().upload(&[&bench.bytes]))
 }
 
 pub fn load_file(bench: &Bench) -> Result<Row> {
     let size = bench.size;
     let header = format!(r#"{{"t":{{"dtype":"U8","shape":[{size}],"data_offsets":[0,{size}]}}}}"#);
-    let mut file = tempfile::NamedTempFile::new().map_err(failed)?;
+    let mut file = tempfile::NamedTempFile::new().map_err(file_failed)?;
     let parts = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &bench.bytes];
-    parts.iter().try_for_each(|part| file.write_all(part)).map_err(failed)?;
-    file.as_file().sync_all().map_err(failed)?;
+    parts.iter().try_for_each(|part| file.write_all(part)).map_err(file_failed)?;
+    file.as_file().sync_all().map_err(file_failed)?;
     let ours = || Checkpoint::open(file.path())?.entries()[0].load(&bench.device).wait();
-    arriving(bench, "from a cached safetensors file", ours, || {
+    arriving(bench, &bench.device, "from a cached safetensors file", ours, || {
         // SAFETY: nothing else knows the file, and it is not changed any more.
-        let mapped = unsafe { memmap2::Mmap::map(file.as_file()) }.map_err(failed)?;
+        let mapped = unsafe { memmap2::Mmap::map(file.as_file()) }.map_err(file_failed)?;
         bench.plain().upload(&[&mapped[8 + header.len()..]])
     })
 }
@@ -65,7 +71,7 @@ pub fn save_file(bench: &Bench) -> Result<Row> {
     let parts = Set::of_parts(device, &bench.bytes, bench.tensor_size() as usize)?.tensors;
     bench.plain().upload(&[&bench.bytes])?;
     let [ours, plain, disk] = sample_warm(bench.rounds, || {
-        let folder = tempfile::tempdir().map_err(failed)?;
+        let folder = tempfile::tempdir().map_err(file_failed)?;
         let path = folder.path().join("model.safetensors");
         let named = parts.iter().enumerate().map(|(index, part)| (index.to_string(), part));
         let writer = CheckpointWriter::new().tensors(named).max_shard_size(bench.size / 4);
@@ -78,7 +84,7 @@ pub fn save_file(bench: &Bench) -> Result<Row> {
             let mut file = File::create(folder.path().join("plain"))?;
             file.write_all(&bench.bytes).and_then(|()| file.sync_all())
         };
-        let disk = seconds(|| write().map_err(failed))?;
+        let disk = time(|| write().map_err(file_failed))?;
         Ok([ours, disk + timed(|| bench.plain().download())?.1, disk])
     })?;
     let work = work(bench, "into four safetensors shards, synced");
@@ -89,8 +95,8 @@ pub fn save_file(bench: &Bench) -> Result<Row> {
 fn leaving(
     bench: &Bench,
     what: &str,
-    mut ours: impl FnMut(&Tensor) -> Result<(bool, f64)>,
-    mut plain: impl FnMut() -> Result<f64>,
+    mut ours: impl FnMut(&Tensor) -> Result<(bool, Time)>,
+    mut plain: impl FnMut() -> Result<Time>,
 ) -> Result<Row> {
     // The kernel writes it in parts, since on wgpu it may not be able to bind it whole.
     let device = &bench.device;
@@ -113,9 +119,9 @@ fn leaving(
     Ok(Row::of_rates(bench.size, &ours, plain.median(), link.median(), work(bench, what)))
 }
 
-fn plain_download_into(bench: &Bench) -> impl FnMut() -> Result<f64> {
+fn plain_download_into(bench: &Bench) -> impl FnMut() -> Result<Time> {
     let mut target = vec![1; bench.size as usize];
-    move || seconds(|| bench.plain().download_into(&mut target))
+    move || time(|| bench.plain().download_into(&mut target))
 }
 
 pub fn download(bench: &Bench) -> Result<Row> {
@@ -151,7 +157,7 @@ pub fn checksum(bench: &Bench) -> Result<Row> {
     bench.plain().upload(&[&bench.bytes, &bench.bytes])?;
     let [ours, plain, copy] = sample_warm(bench.rounds, || {
         let (expected, plain) = timed(|| Ok(crc32c(&bench.bytes)))?;
-        let copy = seconds(|| bench.plain().copy())?;
+        let copy = time(|| bench.plain().copy())?;
         let (checksum, ours) = bench.crossing(Way::Down, 0, || tensor.checksum().wait())?;
         ensure(checksum == expected, "the checksum is wrong").map(|()| [ours, plain, copy])
     })?;

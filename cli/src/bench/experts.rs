@@ -2,11 +2,10 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use tensorferry::backend::{Allocator, HostAllocator, MemoryKind, Span};
 use tensorferry::{ByteSize, DType, Device, Kernel, Readable, Result, Tensor, TensorMut, crc32c};
 
-use super::raw::Way;
-use super::row::{Row, sample_warm, timed};
+use super::raw::{Way, copy_into, pinned_copy};
+use super::row::{Row, Samples, sample_warm, timed};
 use super::{Bench, ensure};
 
 /// The tensors that the device has room for.
@@ -44,7 +43,8 @@ pub fn swap_experts(bench: &Bench) -> Result<Row> {
     let misses = optimal_misses(&uses);
     let per_round = uses.len() / (bench.rounds + 1);
     let mut rounds = uses.chunks(per_round).zip(misses.chunks(per_round));
-    let [ours, lru, link, moved @ ..] = sample_warm(bench.rounds, || {
+    let mut moved = [const { Vec::new() }; 3];
+    let [ours, lru, link] = sample_warm(bench.rounds, || {
         let (uses, misses) = rounds.next().expect("each round has its tokens, the warm-up too");
         let mut expected = vec![0u32; SAMPLED_WORDS as usize];
         for &number in uses {
@@ -70,12 +70,8 @@ pub fn swap_experts(bench: &Bench) -> Result<Row> {
             let hit = slots.iter().position(|(held, _)| *held == Some(number));
             let (_, mut slot) = slots.remove(hit.unwrap_or(0)).expect("there are slots");
             if hit.is_none() {
-                // The loan orders the two streams with events, so the host waits for neither.
-                let loan = slot.lend_mut(&copies).wait()?;
-                let source = pinned.part(offset(number), size);
-                let target = loan.span().expect("a slot is not empty");
-                // SAFETY: the target is lent, and the source is kept unchanged until the copy ends.
-                loan.with_raw(|stream| unsafe { stream.copy_to_device(&source, target) })?;
+                // SAFETY: the source is kept unchanged until the device has been synced.
+                unsafe { copy_into(&mut slot, &pinned.part(offset(number), size), &copies) }?;
                 by_lru += size;
             }
             let hash = mix(&kernel, &hash, &slot);
@@ -86,15 +82,17 @@ pub fn swap_experts(bench: &Bench) -> Result<Row> {
         roomy.sync_all().wait()?;
 
         // Rounds differ, so each time is scaled to an optimum of `bench.size` bytes.
-        let optimum = (misses.iter().filter(|&&is_miss| is_miss).count() as u64 * size) as f64;
-        let scale = bench.size as f64 / optimum;
+        let optimum = misses.iter().filter(|&&is_miss| is_miss).count() as u64 * size;
+        let scale = bench.size as f64 / optimum as f64;
+        moved.iter_mut().zip([by_ours, by_lru, optimum]).for_each(|(all, it)| all.push(it));
         let link = bench.raw.pinned(&[Way::Up])?;
-        Ok([ours * scale, lru? * scale, link, by_ours as f64, by_lru as f64, optimum])
+        Ok([ours * scale, lru? * scale, link])
     })?;
     for (number, tensor) in tensors.iter().enumerate() {
         ensure(tensor.checksum().wait()? == crc32c(bytes(number)), "a tensor's bytes are wrong")?;
     }
-    let [by_ours, by_lru, optimum] = moved.map(|bytes| ByteSize(bytes.median() as u64));
+    let [by_ours, by_lru, optimum] =
+        moved.map(|bytes| ByteSize(Samples::new(bytes[1..].to_vec()).median()));
     let work = format!(
         "{} tokens, with {by_ours} on the link; LRU {by_lru}, Belady {optimum}",
         bench.count(TOKENS_PER_ROUND)
@@ -106,20 +104,6 @@ fn mix(kernel: &Kernel, hash: &Tensor, tensor: &impl Readable) -> Result<Tensor>
     let launch = hash.device().launch(kernel).input(hash).input(tensor);
     let launch = launch.output(DType::U32, [SAMPLED_WORDS]).scalar(FACTOR).scalar(SAMPLED_WORDS);
     launch.grid(4).wait().map(|[hash]| hash)
-}
-
-/// In ordinary memory, if the device pins none.
-fn pinned_copy(device: &Device, bytes: &[u8]) -> Result<Span> {
-    let size = bytes.len() as u64;
-    let span =
-        match tensorferry::registry().allocator(device.id(), MemoryKind::Pinned, device.executor())
-        {
-            Ok(pinned) => pinned.allocate(size)?.span(),
-            Err(_) => HostAllocator::new("ordinary").allocate(size)?.span(),
-        };
-    // SAFETY: the memory is the host's, and new.
-    unsafe { span.host_bytes_mut()[..bytes.len()].copy_from_slice(bytes) };
-    Ok(span)
 }
 
 /// The numbers of the tensors that the tokens use, in order.

@@ -1,8 +1,11 @@
 //! `tensorferry bench`.
 
 mod bulk;
+mod calls;
 mod data;
 mod experts;
+mod kernels;
+mod loading;
 mod offload;
 mod plain;
 mod raw;
@@ -13,6 +16,7 @@ mod small;
 mod swapping;
 
 use std::cell::{RefCell, RefMut};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::builder::PossibleValuesParser;
@@ -23,7 +27,7 @@ use tensorferry::{Device, DeviceKind, Error, ErrorKind, GIB, Kernel, MIB, Option
 
 use self::plain::Plain;
 use self::raw::{RawLink, Way};
-use self::row::{Row, timed};
+use self::row::{Row, Time, timed};
 use crate::Failure;
 use crate::arguments::{Arguments, open};
 use crate::kernels::test_kernels;
@@ -31,22 +35,31 @@ use crate::output::{Report, table};
 
 type Measure = fn(&Bench) -> Result<Row>;
 
-const ROWS: [(&str, Measure); 24] = [
+const ROWS: [(&str, Measure); 33] = [
     ("upload", bulk::upload),
+    ("upload_2_threads", bulk::upload_on::<2>),
+    ("upload_4_threads", bulk::upload_on::<4>),
     ("download", bulk::download),
     ("download_new", bulk::download_new),
     ("download_pinned", bulk::download_pinned),
     ("load_file", bulk::load_file),
+    ("load_first", loading::load_first),
+    ("load_over_budget", loading::load_over_budget),
+    ("load_uncached", loading::load_uncached),
     ("save_file", bulk::save_file),
     ("upload_small", small::upload_small),
     ("download_small", small::download_small),
     ("round_trip", small::round_trip),
-    ("alloc_free", small::alloc_free),
-    ("launch", small::launch),
+    ("alloc_free", calls::alloc_free),
+    ("alloc_mixed", calls::alloc_mixed),
+    ("launch", calls::launch),
+    ("launch_output", calls::launch_output),
+    ("replay", calls::replay),
     ("checksum", bulk::checksum),
     ("upload_sizes", small::upload_sizes),
     ("open", small::open),
     ("offload_pass", offload::offload_pass),
+    ("offload_busy", offload::offload_busy),
     ("swap_packed", swapping::swap_packed),
     ("swap_sparse", swapping::swap_sparse),
     ("swap_random", swapping::swap_random),
@@ -68,7 +81,7 @@ pub struct Settings {
     #[arg(long)]
     quick: bool,
 
-    /// A safetensors file whose BF16 tensors `swap_packed` repeats [default: normally distributed values]
+    /// A safetensors file whose BF16 tensors `swap_packed` and `offload_busy` repeat [default: normally distributed values]
     #[arg(long, value_name = "FILE")]
     weights: Option<PathBuf>,
 }
@@ -108,18 +121,26 @@ impl Bench<'_> {
         self.plain.borrow_mut()
     }
 
-    /// Times `work`, in which exactly `bytes` must cross the link that way.
     fn crossing<T>(
         &self,
         way: Way,
         bytes: u64,
         work: impl FnOnce() -> Result<T>,
-    ) -> Result<(T, f64)> {
-        let before = way.bytes(&self.device);
-        let outcome = timed(work)?;
-        let crossed = way.bytes(&self.device) - before;
-        ensure(crossed == bytes, format!("{crossed} bytes crossed the link, not {bytes}"))
-            .map(|()| outcome)
+    ) -> Result<(T, Time)> {
+        crossing(&self.device, way, bytes, work)
+    }
+
+    /// The time that the link needs for this many bytes.
+    fn link_time(&self, way: Way, bytes: u64) -> Result<Time> {
+        Ok(self.raw.pinned(&[way])? * (bytes as f64 / self.size as f64))
+    }
+
+    /// One tensor's `BF16` values, and what they are.
+    fn weights(&self) -> Result<(Vec<u8>, &'static str)> {
+        Ok(match &self.settings.weights {
+            Some(file) => (data::weights_from(file, self.tensor_size())?, "BF16 weights"),
+            None => (data::generated_weights(self.tensor_size()), "normal BF16 values"),
+        })
     }
 
     /// A kernel that adds a number to each word of a tensor of any dtype.
@@ -145,6 +166,24 @@ impl Bench<'_> {
     }
 }
 
+/// Times `work`, in which exactly `bytes` must cross the link that way.
+fn crossing<T>(
+    device: &Device,
+    way: Way,
+    bytes: u64,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<(T, Time)> {
+    let before = way.bytes(device);
+    let outcome = timed(work)?;
+    let crossed = way.bytes(device) - before;
+    ensure(crossed == bytes, format!("{crossed} bytes crossed the link, not {bytes}"))
+        .map(|()| outcome)
+}
+
+fn file_failed(error: std::io::Error) -> Error {
+    Error::new(ErrorKind::Io, format!("the temporary file: {error}"))
+}
+
 fn ensure(holds: bool, otherwise: impl Into<String>) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::new(ErrorKind::Backend, otherwise)) }
 }
@@ -156,6 +195,8 @@ pub struct Measured {
     /// The device whose raw copies are the baselines and the limits.
     link_device: String,
     rows: Vec<NamedRow>,
+    /// The rows that this machine cannot measure, and why.
+    not_measured: BTreeMap<&'static str, String>,
 }
 
 #[derive(Serialize)]
@@ -175,7 +216,7 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<Measured, Failu
     let bench = Bench {
         settings,
         options,
-        plain: RefCell::new(plain::open(&device)?),
+        plain: RefCell::new(plain::open(&device, size)?),
         bytes: data::random_bits(size),
         device,
         raw,
@@ -185,14 +226,28 @@ pub fn run(arguments: &Arguments, settings: &Settings) -> Result<Measured, Failu
     let is_chosen =
         |name: &str| settings.rows.is_empty() || settings.rows.iter().any(|row| row == name);
     let chosen: Vec<_> = ROWS.into_iter().filter(|(name, _)| is_chosen(name)).collect();
-    let measure = |(name, measure): (&'static str, Measure)| {
+    let mut rows = Vec::new();
+    let mut not_measured = BTreeMap::new();
+    for (name, measure) in chosen.into_iter().progress() {
         log::info!("measuring {name}");
         bench.plain().clear();
         bench.device.trim().wait()?;
-        Ok(NamedRow { name, row: measure(&bench).map_err(|error| error.context(name))? })
-    };
+        match measure(&bench) {
+            Ok(row) => rows.push(NamedRow { name, row }),
+            // It needs Linux and a disk.
+            Err(error)
+                if error.kind() == ErrorKind::Unsupported
+                    && name == "load_uncached"
+                    && settings.rows.is_empty() =>
+            {
+                not_measured.insert(name, error.to_string());
+            }
+            Err(error) => return Err(error.context(name).into()),
+        }
+    }
     Ok(Measured {
-        rows: chosen.into_iter().progress().map(measure).collect::<Result<_>>()?,
+        rows,
+        not_measured,
         device: bench.device.id().to_string(),
         device_name: bench.device.info().name().to_owned(),
         link_device: bench.raw.device.to_string(),
@@ -224,18 +279,34 @@ impl Report for Measured {
                 format!("{:.2}", row.ours),
                 format!("{:.2} to {:.2}", row.spread[0], row.spread[1]),
                 figure(row.baseline),
+                figure(row.expert),
                 figure(row.limit),
                 figure(row.baseline.map(|baseline| row.ours / baseline)),
                 figure(row.limit.map(|limit| row.ours / limit)),
+                figure(row.cores),
+                figure(row.baseline_cores),
                 row.work.clone(),
             ]
         };
-        let heading =
-            ["row", "unit", "ours", "spread", "baseline", "limit", "x baseline", "x limit", "work"];
+        let heading = [
+            "row",
+            "unit",
+            "ours",
+            "spread",
+            "baseline",
+            "expert",
+            "limit",
+            "x baseline",
+            "x limit",
+            "cores",
+            "baseline's",
+            "work",
+        ];
         let rows = table([heading.map(String::from)].into_iter().chain(self.rows.iter().map(line)));
-        format!(
-            "{} ({}), beside raw copies on {}\n\n{rows}",
-            self.device, self.device_name, self.link_device
-        )
+        let missing = self.not_measured.iter();
+        let missing = missing.map(|(name, why)| format!("\n{name} is not measured: {why}\n"));
+        let Self { device, device_name, link_device, .. } = self;
+        let title = format!("{device} ({device_name}), beside raw copies on {link_device}");
+        format!("{title}\n\n{rows}{}", missing.collect::<String>())
     }
 }

@@ -4,9 +4,10 @@ use std::cell::RefCell;
 use std::task::Poll;
 
 use tensorferry::backend::{Allocator, HostAllocator, MemoryKind, Span, Stream};
-use tensorferry::{Device, DeviceId, PlatformId, Result};
+use tensorferry::{ComputeStream, Device, DeviceId, PlatformId, Result, TensorMut};
 
-use super::row::seconds;
+use super::Bench;
+use super::row::{Time, time};
 
 /// One direction's means.
 struct Lane {
@@ -71,35 +72,42 @@ impl RawLink {
         Ok(Self { device: id, up: lane()?, down: lane()?, ordinary: [ordinary()?, ordinary()?] })
     }
 
-    /// The seconds that copying all of the bytes takes in each of the `ways` at once, from or to
+    /// The time that copying all of the bytes takes in each of the `ways` at once, from or to
     /// pinned memory. On the CPU, all cores copy.
-    pub fn pinned(&self, ways: &[Way]) -> Result<f64> {
+    pub fn pinned(&self, ways: &[Way]) -> Result<Time> {
         if let ([_], PlatformId::CPU) = (ways, self.device.platform()) {
             return self.on_all_cores();
         }
         self.copy(ways, [&self.up.pinned, &self.down.pinned], &[0], self.up.device.size())
     }
 
+    /// The same with one copy for each of a row's tensors, as an expert swaps.
+    pub fn each_tensor(&self, ways: &[Way]) -> Result<Time> {
+        let tensors: Vec<_> = (0..Bench::TENSORS as usize).collect();
+        let size = self.up.device.size() / Bench::TENSORS;
+        self.copy(ways, [&self.up.pinned, &self.down.pinned], &tensors, size)
+    }
+
     /// The same for some blocks of `size` bytes, with one copy for each.
-    pub fn blocks(&self, way: Way, blocks: &[usize], size: u64) -> Result<f64> {
+    pub fn blocks(&self, way: Way, blocks: &[usize], size: u64) -> Result<Time> {
         self.copy(&[way], [&self.up.pinned, &self.down.pinned], blocks, size)
     }
 
     /// The same with ordinary memory, as the plain call would. It is slow, so a quarter is timed.
-    pub fn plain(&self, ways: &[Way]) -> Result<f64> {
-        Ok(4.0 * self.plain_part(ways, self.up.device.size() / 4)?)
+    pub fn plain(&self, ways: &[Way]) -> Result<Time> {
+        Ok(self.plain_part(ways, self.up.device.size() / 4)? * 4.0)
     }
 
-    pub fn plain_part(&self, ways: &[Way], size: u64) -> Result<f64> {
+    pub fn plain_part(&self, ways: &[Way], size: u64) -> Result<Time> {
         self.copy(ways, self.ordinary.each_ref(), &[0], size)
     }
 
-    fn on_all_cores(&self) -> Result<f64> {
+    fn on_all_cores(&self) -> Result<Time> {
         // SAFETY: on the CPU both are host memory, and no copy is under way.
         let (from, to) = unsafe { (self.up.pinned.host_bytes(), self.up.device.host_bytes_mut()) };
         let share =
             from.len().div_ceil(std::thread::available_parallelism().map_or(1, usize::from));
-        seconds(|| {
+        time(|| {
             std::thread::scope(|scope| {
                 for (from, to) in from.chunks(share).zip(to.chunks_mut(share)) {
                     scope.spawn(|| to.copy_from_slice(from));
@@ -115,7 +123,7 @@ impl RawLink {
         [from, to]: [&Span; 2],
         blocks: &[usize],
         size: u64,
-    ) -> Result<f64> {
+    ) -> Result<Time> {
         let queue = |&way: &Way| {
             let lane = if way == Way::Up { &self.up } else { &self.down };
             let mut stream = lane.stream.borrow_mut();
@@ -132,7 +140,7 @@ impl RawLink {
             });
             (queued, stream.signal())
         };
-        seconds(|| {
+        time(|| {
             let copies: Vec<_> = ways.iter().map(queue).collect();
             // A limit should not include the time that a sleeping thread takes to wake.
             while copies.iter().any(|(_, event)| event.status().is_pending()) {
@@ -144,4 +152,34 @@ impl RawLink {
             })
         })
     }
+}
+
+/// In ordinary memory, if the device pins none.
+pub fn pinned_copy(device: &Device, bytes: &[u8]) -> Result<Span> {
+    let size = bytes.len() as u64;
+    let span =
+        match tensorferry::registry().allocator(device.id(), MemoryKind::Pinned, device.executor())
+        {
+            Ok(pinned) => pinned.allocate(size)?.span(),
+            Err(_) => HostAllocator::new("ordinary").allocate(size)?.span(),
+        };
+    // SAFETY: the memory is the host's, and new.
+    unsafe { span.host_bytes_mut()[..bytes.len()].copy_from_slice(bytes) };
+    Ok(span.part(0, size))
+}
+
+/// Queues one raw copy. A loan orders `stream` with the kernels by events, so the host waits for neither.
+///
+/// # Safety
+///
+/// `source` is as large as `target`, and stays unchanged until the copy has ended.
+pub unsafe fn copy_into(
+    target: &mut TensorMut,
+    source: &Span,
+    stream: &ComputeStream,
+) -> Result<()> {
+    let loan = target.lend_mut(stream).wait()?;
+    let target = loan.span().expect("it is not empty");
+    // SAFETY: the target is lent, and the caller vouches for the source.
+    loan.with_raw(|stream| unsafe { stream.copy_to_device(source, target) })
 }

@@ -2,7 +2,7 @@
 
 use tensorferry::{DType, KIB, PlatformId, Result, Tensor};
 
-use super::row::{Row, sample, seconds};
+use super::row::{Row, sample, time};
 use super::{Bench, ensure};
 
 const GROWTH: u64 = 10;
@@ -22,15 +22,14 @@ pub fn many_tensors(bench: &Bench) -> Result<Row> {
         GROWTH * few,
         many.median()
     );
-    let limit = Some(GROWTH as f64);
-    Ok(Row { unit: "x", ours: ratio.median(), baseline: None, limit, spread: ratio.range(), work })
+    Ok(Row { limit: Some(GROWTH as f64), ..Row::of_figures("x", &ratio, work) })
 }
 
 /// The seconds that it takes to load tensors, use each a few times in turn, read and drop them.
 fn life_of(bench: &Bench, count: u64) -> Result<f64> {
     let device = bench.open(count * KIB / 2)?;
     let bytes = |number: u64| (number as u32).to_le_bytes().repeat(WORDS);
-    seconds(|| {
+    time(|| {
         let load = |number| device.load(&bytes(number)[..], DType::U32, [WORDS]).wait();
         let tensors = (0..count).map(load).collect::<Result<Vec<Tensor>>>()?;
         for _ in 0..PASSES {
@@ -40,4 +39,5 @@ fn life_of(bench: &Bench, count: u64) -> Result<f64> {
             ensure(tensor.to_bytes().wait()? == bytes(number), "a tensor's bytes are wrong")
         })
     })
+    .map(|taken| taken.seconds)
 }

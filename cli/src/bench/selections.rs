@@ -3,7 +3,7 @@
 use tensorferry::{ByteSize, DType, HostSlice, KIB, Result, Tensor, crc32c};
 
 use super::raw::Way;
-use super::row::{Row, sample_warm, seconds, timed};
+use super::row::{Row, sample_warm, time, timed};
 use super::{Bench, ensure};
 
 const BLOCK: u64 = 16 * KIB;
@@ -24,7 +24,7 @@ pub fn swap_blocks(bench: &Bench) -> Result<Row> {
     let [out, back, plain_out, plain_back, down, up] = sample_warm(bench.rounds, || {
         fastrand::shuffle(&mut blocks);
         let (old, new) = (&blocks[..count], &blocks[count..2 * count]);
-        let [down, up] = [Way::Down, Way::Up].map(|way| bench.raw.pinned(&[way]));
+        let [down, up] = [Way::Down, Way::Up].map(|way| bench.link_time(way, size));
         let [plain_out, plain_back] =
             [Way::Down, Way::Up].map(|way| bench.raw.blocks(way, old, BLOCK));
         device.sync_all().wait()?;
@@ -43,7 +43,7 @@ pub fn swap_blocks(bench: &Bench) -> Result<Row> {
         false => (back, plain_back, up),
     };
     let work = format!("{count} scattered rows of {}, the slower direction", ByteSize(BLOCK));
-    Ok(Row::of_rates(size, &ours, plain.median(), link.median() / Bench::TENSORS as f64, work))
+    Ok(Row::of_rates(size, &ours, plain.median(), link.median(), work))
 }
 
 /// The baseline packs the columns on one thread, and makes the plain call.
@@ -55,12 +55,12 @@ pub fn upload_columns(bench: &Bench) -> Result<Row> {
     let [ours, plain, link] = sample_warm(bench.rounds, || {
         let shard = fastrand::u64(..8);
         let columns = shard * shape[1] / 8..(shard + 1) * shape[1] / 8;
-        let link = bench.raw.pinned(&[Way::Up])?;
+        let link = bench.link_time(Way::Up, size)?;
         let upload =
             || arrived(whole.select().slice(1, columns.clone())?.to_device(&bench.device).wait()?);
         let (tensor, ours) = bench.crossing(Way::Up, size, upload)?;
         bench.plain().clear();
-        let plain = seconds(|| {
+        let plain = time(|| {
             for (to, row) in
                 packed.chunks_mut(BLOCK as usize / 8).zip(bench.bytes.chunks(BLOCK as usize))
             {
@@ -69,7 +69,7 @@ pub fn upload_columns(bench: &Bench) -> Result<Row> {
             bench.plain().upload(&[&packed])
         })?;
         ensure(tensor.checksum().wait()? == crc32c(&packed), "the bytes are wrong")?;
-        Ok([ours, plain, link / 8.0])
+        Ok([ours, plain, link])
     })?;
     let work = format!("an eighth of the columns of BF16 {shape:?}");
     Ok(Row::of_rates(size, &ours, plain.median(), link.median(), work))
@@ -86,7 +86,7 @@ pub fn transpose(bench: &Bench) -> Result<Row> {
     let tensor = arrived(host.to_device(&bench.device).wait()?)?;
     bench.plain().upload(&[bytes, bytes])?;
     let [ours, copy] = sample_warm(bench.rounds, || {
-        let copy = seconds(|| bench.plain().copy())?;
+        let copy = time(|| bench.plain().copy())?;
         let turn = || arrived(tensor.select().permute(&[1, 0])?.to_device(&bench.device).wait()?);
         let (turned, ours) = bench.crossing(Way::Down, 0, turn)?;
         ensure(turned.checksum().wait()? == expected, "the bytes are wrong").map(|()| [ours, copy])

@@ -1,21 +1,13 @@
-//! The rows in which the cost of a call counts, and not the link.
+//! The rows that move so little that the cost of a call counts, and not the link.
 
-use tensorferry::{ByteSize, DType, HostSlice, KIB, MIB, Result, crc32c};
+use tensorferry::{ByteSize, HostSlice, KIB, MIB, Result, crc32c};
 
-use super::plain::{self, LAUNCH_WORDS};
 use super::raw::Way;
-use super::row::{Row, sample_warm, seconds, timed};
+use super::row::{Row, sample_warm, time, timed};
 use super::swapping::Set;
 use super::{Bench, ensure};
 
 const SMALL: usize = 4 * KIB as usize;
-
-impl Bench<'_> {
-    /// The seconds that the link needs for this many bytes.
-    fn link_seconds(&self, way: Way, bytes: usize) -> Result<f64> {
-        Ok(self.raw.pinned(&[way])? * bytes as f64 / self.size as f64)
-    }
-}
 
 pub fn upload_small(bench: &Bench) -> Result<Row> {
     let parts: Vec<_> = bench.bytes.chunks(SMALL).take(bench.count(10_000)).collect();
@@ -37,7 +29,7 @@ pub fn upload_small(bench: &Bench) -> Result<Row> {
             "the bytes are wrong",
         )?;
         bench.plain().clear();
-        Ok([ours, seconds(|| bench.plain().upload(&parts))?, bench.link_seconds(Way::Up, bytes)?])
+        Ok([ours, time(|| bench.plain().upload(&parts))?, bench.link_time(Way::Up, bytes as u64)?])
     })?;
     let work = format!("{} separate tensors of 4 KiB", parts.len());
     Ok(Row::of_rates(bytes as u64, &ours, plain.median(), link.median(), work))
@@ -60,7 +52,7 @@ pub fn download_small(bench: &Bench) -> Result<Row> {
             hosts.iter().map(|host| host.as_bytes()).eq(wanted.iter().copied()),
             "the bytes are wrong",
         )?;
-        Ok([ours, timed(|| bench.plain().download())?.1, bench.link_seconds(Way::Down, bytes)?])
+        Ok([ours, timed(|| bench.plain().download())?.1, bench.link_time(Way::Down, bytes as u64)?])
     })?;
     let work = format!("{} scattered tensors of 4 KiB", wanted.len());
     Ok(Row::of_rates(bytes as u64, &ours, plain.median(), link.median(), work))
@@ -74,49 +66,9 @@ pub fn round_trip(bench: &Bench) -> Result<Row> {
     let [ours, plain] = sample_warm(bench.rounds, || {
         let trips = || each(&mut |word| bench.device.upload(word, [4]).wait()?.to_bytes().wait());
         let ((), ours) = bench.crossing(Way::Down, 4 * words().len() as u64, trips)?;
-        Ok([ours, seconds(|| each(&mut |word| bench.plain().round_trip(word)))?])
+        Ok([ours, time(|| each(&mut |word| bench.plain().round_trip(word)))?])
     })?;
     Ok(Row::of_times("us", words().len(), &ours, &plain, "4 bytes up into a new buffer, and down"))
-}
-
-pub fn alloc_free(bench: &Bench) -> Result<Row> {
-    let times = bench.count(20_000);
-    let alloc = || bench.device.alloc(DType::U8, [MIB]).wait();
-    let [ours, plain] = sample_warm(bench.rounds, || {
-        let ours = seconds(|| (0..times).try_for_each(|_| alloc().map(drop)))?;
-        let before = bench.device.stats().live;
-        let _tensor = alloc()?;
-        ensure(bench.device.stats().live >= before + MIB, "it has taken no memory")?;
-        Ok([ours, seconds(|| bench.plain().alloc_free(MIB, times))?])
-    })?;
-    Ok(Row::of_times("ns", times, &ours, &plain, "a 1 MiB tensor"))
-}
-
-pub fn launch(bench: &Bench) -> Result<Row> {
-    let device = &bench.device;
-    let kernel = plain::kernel();
-    let times = bench.count(2000);
-    let parts: Vec<_> = bench.bytes.chunks(4 * LAUNCH_WORDS as usize).take(3).collect();
-    let upload =
-        |index: usize| device.upload_bytes(parts[index], DType::U32, [LAUNCH_WORDS]).wait();
-    let x = upload(0)?;
-    let y = upload(1)?;
-    let mut sums = upload(2)?.copy().wait()?;
-    bench.plain().upload(&parts)?;
-    let [ours, plain] = sample_warm(bench.rounds, || {
-        let ((), ours) = bench.crossing(Way::Up, 0, || {
-            for _ in 0..times {
-                let [] = device.launch(&kernel).input(&x).input(&y).write(&mut sums).wait()?;
-            }
-            device.sync_all().wait()
-        })?;
-        let plain = seconds(|| bench.plain().launch(times))?;
-        let mut actual = parts[2].to_vec();
-        sums.read_bytes(0, &mut actual).wait()?;
-        ensure(actual == bench.plain().download()?[2] && actual != parts[2], "the sums differ")?;
-        Ok([ours, plain])
-    })?;
-    Ok(Row::of_times("us", times, &ours, &plain, "a small kernel with three resident tensors"))
 }
 
 /// The least speed-up of an upload over the plain call, from 4 bytes on in steps of 4 times.
@@ -144,7 +96,7 @@ pub fn upload_sizes(bench: &Bench) -> Result<Row> {
                 bench.plain().upload(&[bytes])
             };
             bench.plain().clear();
-            Ok([seconds(|| (0..times).try_for_each(plain))? / ours])
+            Ok([time(|| (0..times).try_for_each(plain))?.seconds / ours.seconds])
         })?;
         log::info!("{}: {:.2} x the plain call", ByteSize(size), speed_up.median());
         speed_ups.push((speed_up, size));
@@ -155,28 +107,13 @@ pub fn upload_sizes(bench: &Bench) -> Result<Row> {
         .expect("4 bytes are measured");
     let work =
         format!("the least speed-up from 4 B to {}, at {}", ByteSize(bench.size), ByteSize(*size));
-    Ok(Row {
-        unit: "x",
-        ours: worst.median(),
-        baseline: Some(1.0),
-        limit: None,
-        spread: worst.range(),
-        work,
-    })
+    Ok(Row { baseline: Some(1.0), ..Row::of_figures("x", worst, work) })
 }
 
 /// The driver's context exists already, so this is what the library adds to it.
 pub fn open(bench: &Bench) -> Result<Row> {
     let [ours] = sample_warm(3, || {
-        Ok([timed(|| tensorferry::open(bench.options.clone()).wait())?.1 * 1e3])
+        Ok([timed(|| tensorferry::open(bench.options.clone()).wait())?.1.seconds * 1e3])
     })?;
-    let work = "opening the device once more".into();
-    Ok(Row {
-        unit: "ms",
-        ours: ours.median(),
-        baseline: None,
-        limit: None,
-        spread: ours.range(),
-        work,
-    })
+    Ok(Row::of_figures("ms", &ours, "opening the device once more".into()))
 }

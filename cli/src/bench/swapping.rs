@@ -3,7 +3,7 @@
 use tensorferry::{ByteSize, Completion, DType, Device, Kernel, Result, Tensor, crc32c};
 
 use super::raw::Way;
-use super::row::{Row, sample_warm, seconds};
+use super::row::{Row, Samples, Time, sample_warm, time};
 use super::{Bench, data, ensure};
 
 /// Tensors, and what they should hold.
@@ -62,10 +62,10 @@ impl Set {
     }
 }
 
-/// The seconds that moving the sets takes, all at once, and the most bytes that crossed one way.
-fn swap(device: &Device, moves: &[(&Set, Way)]) -> Result<(f64, u64)> {
+/// The time that moving the sets takes, all at once, and the most bytes that crossed one way.
+fn swap(device: &Device, moves: &[(&Set, Way)]) -> Result<(Time, u64)> {
     let before = device.stats();
-    let taken = seconds(|| {
+    let taken = time(|| {
         let started: Vec<_> = moves.iter().flat_map(|(set, way)| set.start(*way)).collect();
         started.into_iter().try_for_each(Completion::wait)
     })?;
@@ -102,35 +102,37 @@ fn round_trips(
     let mut crossed = 0;
     let raw = &bench.raw;
     let size = bench.size;
-    let [down, plain_down, link_down, up, plain_up, link_up] = sample_warm(bench.rounds, || {
+    let beside = |ours, way| -> Result<_> {
+        Ok([ours, raw.plain(&[way])?, raw.each_tensor(&[way])?, raw.pinned(&[way])?])
+    };
+    let all: [_; 8] = sample_warm(bench.rounds, || {
         set.rewrite(&device, &add)?;
-        let (down, _) = swap(&device, &[(&set, Way::Down)])?;
-        let link_down = raw.pinned(&[Way::Down])?;
-        let link_up = raw.pinned(&[Way::Up])?;
+        let down = beside(swap(&device, &[(&set, Way::Down)])?.0, Way::Down)?;
         let up;
         (up, crossed) = swap(&device, &[(&set, Way::Up)])?;
         set.verify()?;
-        Ok([down, raw.plain(&[Way::Down])?, link_down, up, raw.plain(&[Way::Up])?, link_up])
+        Ok([down, beside(up, Way::Up)?].as_flattened().try_into().expect("there are eight"))
     })?;
-    let rate = |seconds: f64| size as f64 / seconds / 1e9;
+    let (down, up) = all.split_at(4);
     let work = format!(
         "{} of {what}, {} on the link; out {:.1}, in {:.1}",
         ByteSize(size),
         ByteSize(crossed),
-        rate(down.median()),
-        rate(up.median())
+        down[0].median().rate(size),
+        up[0].median().rate(size)
     );
-    Ok(match ways.contains(&Way::Down) && down.median() > up.median() {
-        true => Row::of_rates(size, &down, plain_down.median(), link_down.median(), work),
-        false => Row::of_rates(size, &up, plain_up.median(), link_up.median(), work),
-    })
+    let is_down = ways.contains(&Way::Down) && down[0].median() > up[0].median();
+    Ok(row(size, if is_down { down } else { up }, work))
+}
+
+/// `samples` are ours, the plain call's, the expert's and the link's.
+fn row(bytes: u64, samples: &[Samples], work: String) -> Row {
+    let row = Row::of_rates(bytes, &samples[0], samples[1].median(), samples[3].median(), work);
+    Row { expert: Some(samples[2].median().rate(bytes)), ..row }
 }
 
 pub fn swap_packed(bench: &Bench) -> Result<Row> {
-    let (bytes, what) = match &bench.settings.weights {
-        Some(file) => (data::weights_from(file, bench.tensor_size())?, "BF16 weights"),
-        None => (data::generated_weights(bench.tensor_size()), "normal BF16 values"),
-    };
+    let (bytes, what) = bench.weights()?;
     round_trips(bench, bytes, DType::BF16, &[Way::Up], what)
 }
 
@@ -153,14 +155,14 @@ pub fn swap_duplex(bench: &Bench) -> Result<Row> {
     let mut arriving = load()?;
     swap(&device, &[(&arriving, Way::Down)])?;
     let both = [Way::Up, Way::Down];
-    let [ours, plain, link] = sample_warm(bench.rounds, || {
+    let all = sample_warm(bench.rounds, || {
         leaving.rewrite(&device, &add)?;
         let link = bench.raw.pinned(&both)?;
         let (ours, _) = swap(&device, &[(&leaving, Way::Down), (&arriving, Way::Up)])?;
         arriving.verify()?;
         std::mem::swap(&mut leaving, &mut arriving);
-        Ok([ours, bench.raw.plain(&both)?, link])
+        Ok([ours, bench.raw.plain(&both)?, bench.raw.each_tensor(&both)?, link])
     })?;
     let work = format!("{} each way at once", ByteSize(bench.size));
-    Ok(Row::of_rates(2 * bench.size, &ours, plain.median(), link.median(), work))
+    Ok(row(2 * bench.size, &all, work))
 }

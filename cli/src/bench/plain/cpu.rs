@@ -2,19 +2,10 @@ use std::hint::black_box;
 
 use tensorferry::Result;
 
-use super::Plain;
+use super::{Plain, Replacement, Sums};
 
 #[derive(Default)]
 pub struct PlainCpu(Vec<Vec<u8>>);
-
-pub fn accumulate(x: &[u8], y: &[u8], sums: &mut [u8]) {
-    let word = |bytes: &[u8; 4]| u32::from_le_bytes(*bytes);
-    for (sum, (x, y)) in
-        sums.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0.iter().zip(y.as_chunks().0))
-    {
-        *sum = word(sum).wrapping_add(word(x)).wrapping_add(word(y)).to_le_bytes();
-    }
-}
 
 impl Plain for PlainCpu {
     fn upload(&mut self, parts: &[&[u8]]) -> Result<()> {
@@ -45,14 +36,22 @@ impl Plain for PlainCpu {
         Ok(black_box(bytes.to_vec()).clone())
     }
 
-    fn alloc_free(&mut self, size: u64, times: usize) -> Result<()> {
-        (0..times).for_each(|_| drop(black_box(Vec::<u8>::with_capacity(size as usize))));
+    fn replace(&mut self, slots: usize, all: &[Replacement]) -> Result<()> {
+        let mut live = vec![Vec::<u8>::new(); slots];
+        for &Replacement { slot, size } in all {
+            live[slot] = Vec::new();
+            live[slot] = black_box(Vec::with_capacity(size as usize));
+        }
         Ok(())
     }
 
-    fn launch(&mut self, times: usize) -> Result<()> {
+    fn launch(&mut self, kernel: Sums, times: usize) -> Result<()> {
         let (inputs, sums) = self.0.split_at_mut(2);
-        (0..times).for_each(|_| accumulate(&inputs[0], &inputs[1], black_box(&mut sums[0])));
+        for _ in 0..times {
+            let old = (kernel == Sums::New)
+                .then(|| std::mem::replace(&mut sums[0], vec![0; inputs[0].len()]));
+            kernel.on_host(old.as_ref().unwrap_or(&inputs[0]), &inputs[1], black_box(&mut sums[0]));
+        }
         Ok(())
     }
 }

@@ -4,51 +4,36 @@ use std::sync::Arc;
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, DriverError, result, sys};
 use tensorferry::Result;
 
-use super::{LAUNCH_WORDS, Plain, failed};
-
-pub const PTX: &str = "
-.version 8.0
-.target sm_50
-.address_size 64
-.visible .entry accumulate(.param .u64 x, .param .u64 y, .param .u64 sums) {
-    .reg .u32 %r<4>;
-    .reg .u64 %a<4>;
-    mov.u32 %r0, %tid.x;
-    ld.param.u64 %a1, [x];
-    ld.param.u64 %a2, [y];
-    ld.param.u64 %a3, [sums];
-    mad.wide.u32 %a1, %r0, 4, %a1;
-    mad.wide.u32 %a2, %r0, 4, %a2;
-    mad.wide.u32 %a3, %r0, 4, %a3;
-    ld.u32 %r1, [%a1];
-    ld.u32 %r2, [%a2];
-    ld.u32 %r3, [%a3];
-    add.u32 %r3, %r3, %r1;
-    add.u32 %r3, %r3, %r2;
-    st.u32 [%a3], %r3;
-    ret;
-}";
+use super::{Plain, Replacement, Sums, failed};
+use crate::bench::kernels::{PTX, WORDS};
 
 pub struct PlainCuda {
     buffers: Vec<CudaSlice<u8>>,
-    /// Without it, each wait would have the driver's pool give all of its memory back.
-    _keeps_pool_warm: CudaSlice<u8>,
     stream: Arc<CudaStream>,
-    function: sys::CUfunction,
+    module: sys::CUmodule,
 }
 
 impl PlainCuda {
     /// The driver is known to be there, without which cudarc would panic.
-    pub fn open(ordinal: usize) -> Result<Self> {
-        let stream = CudaContext::new(ordinal).map_err(failed)?.default_stream();
+    pub fn open(ordinal: usize, mut pooled: u64) -> Result<Self> {
+        let context = CudaContext::new(ordinal).map_err(failed)?;
+        // SAFETY: all work is on one stream.
+        unsafe { context.disable_event_tracking() };
         let ptx = CString::new(PTX).map_err(failed)?;
+        // By default, each wait has the driver's pool give all of its memory back.
+        let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        let mut pool = std::ptr::null_mut();
         // SAFETY: the context is current, and the module is never unloaded.
-        let function = unsafe {
-            let module = result::module::load_data(ptx.as_ptr().cast()).map_err(failed)?;
-            result::module::get_function(module, c"accumulate".into()).map_err(failed)?
+        let module = unsafe {
+            sys::cuDeviceGetDefaultMemPool(&mut pool, context.cu_device())
+                .result()
+                .and_then(|()| {
+                    sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut pooled).cast()).result()
+                })
+                .and_then(|()| result::module::load_data(ptx.as_ptr().cast()))
         };
-        let _keeps_pool_warm = stream.alloc_zeros(1).map_err(failed)?;
-        Ok(Self { buffers: Vec::new(), _keeps_pool_warm, stream, function })
+        let stream = context.new_stream().map_err(failed)?;
+        Ok(Self { buffers: Vec::new(), stream, module: module.map_err(failed)? })
     }
 
     fn finish<T>(&self, queued: Result<T, DriverError>) -> Result<T> {
@@ -87,24 +72,44 @@ impl Plain for PlainCuda {
         )
     }
 
-    fn alloc_free(&mut self, size: u64, times: usize) -> Result<()> {
+    fn replace(&mut self, slots: usize, all: &[Replacement]) -> Result<()> {
         let stream = self.stream.cu_stream();
         // SAFETY: the context is current, and each allocation is freed once, unused.
-        let cycle =
-            |_| unsafe { result::free_async(result::malloc_async(stream, size as usize)?, stream) };
-        self.finish((0..times).try_for_each(cycle))
+        let free = |it: &mut Option<_>| unsafe {
+            it.take().map_or(Ok(()), |address| result::free_async(address, stream))
+        };
+        let mut live = vec![None; slots];
+        let replaced = all.iter().try_for_each(|&Replacement { slot, size }| {
+            free(&mut live[slot])?;
+            // SAFETY: as above.
+            live[slot] = Some(unsafe { result::malloc_async(stream, size as usize) }?);
+            Ok(())
+        });
+        self.finish(replaced.and(live.iter_mut().try_for_each(free)))
     }
 
-    fn launch(&mut self, times: usize) -> Result<()> {
-        let mut addresses = [0, 1, 2].map(|index| self.buffers[index].device_ptr(&self.stream).0);
-        let mut arguments =
-            addresses.each_mut().map(|address| std::ptr::from_mut(address).cast::<c_void>());
+    fn launch(&mut self, kernel: Sums, times: usize) -> Result<()> {
+        let entry = CString::new(kernel.entry()).map_err(failed)?;
+        // SAFETY: the module is loaded.
+        let function = unsafe { result::module::get_function(self.module, entry) };
+        let function = function.map_err(failed)?;
+        let kept = [0, 1, 2].map(|index| self.buffers[index].device_ptr(&self.stream).0);
         let stream = self.stream.cu_stream();
-        let block = (LAUNCH_WORDS, 1, 1);
-        // SAFETY: each buffer has a word for each thread.
-        let launch = |_| unsafe {
-            result::launch_kernel(self.function, (1, 1, 1), block, 0, stream, &mut arguments)
+        let mut addresses = kept;
+        // SAFETY: each buffer has a word for each thread, and a new one is freed behind the kernel that reads it.
+        let launch = |left| unsafe {
+            if kernel == Sums::New {
+                let new = || result::malloc_async(stream, 4 * WORDS as usize);
+                addresses = [addresses[2], kept[1], if left > 0 { new()? } else { kept[2] }];
+            }
+            let mut arguments = addresses.each_mut().map(|it| (&raw mut *it).cast::<c_void>());
+            result::launch_kernel(function, (1, 1, 1), (WORDS, 1, 1), 0, stream, &mut arguments)?;
+            if kept.contains(&addresses[0]) {
+                Ok(())
+            } else {
+                result::free_async(addresses[0], stream)
+            }
         };
-        self.finish((0..times).try_for_each(launch))
+        self.finish((0..times).rev().try_for_each(launch))
     }
 }

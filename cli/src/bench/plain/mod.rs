@@ -8,8 +8,14 @@ mod wgpu;
 
 use tensorferry::{Device, Error, ErrorKind, PlatformId, Result};
 
-/// The `u32`s in each tensor of the kernel that the `launch` row runs, `sum[i] += x[i] + y[i]`.
-pub const LAUNCH_WORDS: u32 = 64;
+use super::kernels::Sums;
+
+/// Frees what a slot has, and then allocates for it.
+#[derive(Clone, Copy)]
+pub struct Replacement {
+    pub slot: usize,
+    pub size: u64,
+}
 
 pub trait Plain {
     /// Copies each part into a new buffer, and keeps those in place of the earlier ones.
@@ -30,38 +36,24 @@ pub trait Plain {
     /// Up into a new buffer and down again, with one wait.
     fn round_trip(&mut self, bytes: &[u8]) -> Result<Vec<u8>>;
 
-    fn alloc_free(&mut self, size: u64, times: usize) -> Result<()>;
+    fn replace(&mut self, slots: usize, all: &[Replacement]) -> Result<()>;
 
-    /// Launches the kernel on the first three buffers.
-    fn launch(&mut self, times: usize) -> Result<()>;
+    /// Launches the kernel on the first three buffers. With a new output, it reads the third in place of the
+    /// first, and the output then replaces that.
+    fn launch(&mut self, kernel: Sums, times: usize) -> Result<()>;
 }
 
-pub fn open(device: &Device) -> Result<Box<dyn Plain>> {
+/// The driver may keep `pooled` bytes of what is freed.
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub fn open(device: &Device, pooled: u64) -> Result<Box<dyn Plain>> {
     Ok(match device.id().platform() {
         #[cfg(feature = "cuda")]
-        PlatformId::CUDA => Box::new(cuda::PlainCuda::open(device.id().ordinal())?),
+        PlatformId::CUDA => Box::new(cuda::PlainCuda::open(device.id().ordinal(), pooled)?),
         #[cfg(feature = "wgpu")]
         PlatformId::WGPU => Box::new(wgpu::PlainWgpu::open(device.info().name())?),
         PlatformId::CPU => Box::new(cpu::PlainCpu::default()),
         other => return Err(failed(format_args!("there is none for {other}"))),
     })
-}
-
-/// The same kernel, for this library.
-pub fn kernel() -> tensorferry::Kernel {
-    let kernel = tensorferry::Kernel::new("accumulate");
-    #[cfg(feature = "cpu")]
-    let kernel = kernel.with(tensorferry::cpu::Source::new(|call| {
-        cpu::accumulate(call.input_bytes(0)?, call.input_bytes(1)?, call.output_bytes(2)?);
-        Ok(())
-    }));
-    #[cfg(feature = "cuda")]
-    // SAFETY: it is launched as one block, on tensors with a word for each thread.
-    let kernel = kernel
-        .with(unsafe { tensorferry::cuda::Source::ptx(cuda::PTX, "accumulate", LAUNCH_WORDS) });
-    #[cfg(feature = "wgpu")]
-    let kernel = kernel.with(tensorferry::wgpu::Source::new(wgpu::WGSL, "accumulate"));
-    kernel
 }
 
 fn failed(error: impl std::fmt::Debug) -> Error {

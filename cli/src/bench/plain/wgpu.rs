@@ -1,24 +1,18 @@
 use tensorferry::Result;
 use wgpu::{Buffer, BufferUsages, CommandEncoder};
 
-use super::{Plain, failed};
+use super::{Plain, Replacement, Sums, failed};
+use crate::bench::kernels::SUMS_WGSL;
 
-pub const WGSL: &str = "
-@group(0) @binding(0) var<storage, read> x: array<u32>;
-@group(0) @binding(1) var<storage, read> y: array<u32>;
-@group(0) @binding(2) var<storage, read_write> sums: array<u32>;
-
-@compute @workgroup_size(64)
-fn accumulate(@builtin(local_invocation_index) index: u32) {
-    sums[index] += x[index] + y[index];
-}";
-
+/// So many launches share a pass and a submission, so that the device works while the next are recorded.
+const BATCH: usize = 100;
 const ON_DEVICE: BufferUsages =
     BufferUsages::STORAGE.union(BufferUsages::COPY_SRC).union(BufferUsages::COPY_DST);
 
 pub struct PlainWgpu {
     buffers: Vec<Buffer>,
-    pipeline: wgpu::ComputePipeline,
+    /// By `Sums`.
+    pipelines: [wgpu::ComputePipeline; 2],
     device: wgpu::Device,
     queue: wgpu::Queue,
 }
@@ -46,17 +40,20 @@ impl PlainWgpu {
             wgpu::DeviceDescriptor { required_limits: adapter.limits(), ..Default::default() };
         let (device, queue) =
             pollster::block_on(adapter.request_device(&descriptor)).map_err(failed)?;
-        let source = wgpu::ShaderSource::Wgsl(WGSL.into());
-        let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-            label: None,
-            layout: None,
-            module: &device
-                .create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source }),
-            entry_point: None,
-            compilation_options: Default::default(),
-            cache: None,
+        let source = wgpu::ShaderSource::Wgsl(SUMS_WGSL.into());
+        let module =
+            device.create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source });
+        let pipelines = [Sums::Accumulated, Sums::New].map(|kernel| {
+            device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                label: None,
+                layout: None,
+                module: &module,
+                entry_point: Some(kernel.entry()),
+                compilation_options: Default::default(),
+                cache: None,
+            })
         });
-        Ok(Self { buffers: Vec::new(), pipeline, device, queue })
+        Ok(Self { buffers: Vec::new(), pipelines, device, queue })
     }
 
     fn create(&self, size: u64, usage: BufferUsages) -> Buffer {
@@ -84,14 +81,22 @@ impl PlainWgpu {
         self.device.poll(wgpu::PollType::wait_indefinitely()).map(drop).map_err(failed)
     }
 
-    fn read<T>(&self, buffer: &Buffer, take: impl FnOnce(&[u8]) -> T) -> Result<T> {
-        let readable = self.create(buffer.size(), BufferUsages::MAP_READ | BufferUsages::COPY_DST);
+    /// With one submission, and one mapping.
+    fn read<T>(&self, buffers: &[Buffer], mut take: impl FnMut(&[u8]) -> T) -> Result<Vec<T>> {
+        let placed = || {
+            buffers.iter().scan(0, |end, it| Some((std::mem::replace(end, *end + it.size()), it)))
+        };
+        let size = buffers.iter().map(Buffer::size).sum();
+        let readable = self.create(size, BufferUsages::MAP_READ | BufferUsages::COPY_DST);
         self.submit(|encoder| {
-            encoder.copy_buffer_to_buffer(buffer, 0, &readable, 0, buffer.size())
+            for (start, buffer) in placed() {
+                encoder.copy_buffer_to_buffer(buffer, 0, &readable, start, buffer.size());
+            }
         });
         readable.map_async(wgpu::MapMode::Read, .., drop);
         self.finish()?;
-        Ok(take(&readable.get_mapped_range(..).map_err(failed)?))
+        let all = readable.get_mapped_range(..).map_err(failed)?;
+        Ok(placed().map(|(start, it)| take(&all[start as usize..][..it.size() as usize])).collect())
     }
 }
 
@@ -107,11 +112,11 @@ impl Plain for PlainWgpu {
     }
 
     fn download_into(&mut self, target: &mut [u8]) -> Result<()> {
-        self.read(&self.buffers[0], |bytes| target.copy_from_slice(bytes))
+        self.read(&self.buffers[..1], |bytes| target.copy_from_slice(bytes)).map(drop)
     }
 
     fn download(&mut self) -> Result<Vec<Vec<u8>>> {
-        self.buffers.iter().map(|buffer| self.read(buffer, <[u8]>::to_vec)).collect()
+        self.read(&self.buffers, <[u8]>::to_vec)
     }
 
     fn copy(&mut self) -> Result<()> {
@@ -122,34 +127,45 @@ impl Plain for PlainWgpu {
     }
 
     fn round_trip(&mut self, bytes: &[u8]) -> Result<Vec<u8>> {
-        self.read(&self.written(bytes), <[u8]>::to_vec)
+        Ok(self.read(&[self.written(bytes)], <[u8]>::to_vec)?.remove(0))
     }
 
-    fn alloc_free(&mut self, size: u64, times: usize) -> Result<()> {
-        (0..times).for_each(|_| drop(self.create(size, ON_DEVICE)));
+    fn replace(&mut self, slots: usize, all: &[Replacement]) -> Result<()> {
+        let mut live = vec![None; slots];
+        for &Replacement { slot, size } in all {
+            live[slot] = None;
+            live[slot] = Some(self.create(size, ON_DEVICE));
+        }
+        drop(live);
         self.finish()
     }
 
-    fn launch(&mut self, times: usize) -> Result<()> {
-        let layout = self.pipeline.get_bind_group_layout(0);
-        for _ in 0..times {
+    fn launch(&mut self, kernel: Sums, times: usize) -> Result<()> {
+        let pipeline = &self.pipelines[kernel as usize];
+        let layout = pipeline.get_bind_group_layout(0);
+        let mut buffers = self.buffers.clone();
+        let mut dispatch = |pass: &mut wgpu::ComputePass<'_>| {
+            if kernel == Sums::New {
+                buffers[0] = buffers[2].clone();
+                buffers[2] = self.create(buffers[2].size(), ON_DEVICE);
+            }
             let entry = |binding: u32| wgpu::BindGroupEntry {
                 binding,
-                resource: self.buffers[binding as usize].as_entire_binding(),
+                resource: buffers[binding as usize].as_entire_binding(),
             };
-            let descriptor = wgpu::BindGroupDescriptor {
-                label: None,
-                layout: &layout,
-                entries: &[0, 1, 2].map(entry),
-            };
-            let bind_group = self.device.create_bind_group(&descriptor);
+            let entries = &[0, 1, 2].map(entry);
+            let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &layout, entries };
+            pass.set_bind_group(0, &self.device.create_bind_group(&descriptor), &[]);
+            pass.dispatch_workgroups(1, 1, 1);
+        };
+        for first in (0..times).step_by(BATCH) {
             self.submit(|encoder| {
                 let mut pass = encoder.begin_compute_pass(&Default::default());
-                pass.set_pipeline(&self.pipeline);
-                pass.set_bind_group(0, &bind_group, &[]);
-                pass.dispatch_workgroups(1, 1, 1);
+                pass.set_pipeline(pipeline);
+                (first..times).take(BATCH).for_each(|_| dispatch(&mut pass));
             });
         }
+        self.buffers = buffers;
         self.finish()
     }
 }
