@@ -2,7 +2,7 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::task::Poll;
 use std::thread::JoinHandle;
 
-use tensorferry_core::__private::pack;
+use tensorferry_core::__private::{Preparation, Routine, pack};
 use tensorferry_core::Result;
 use tensorferry_core::backend::{
     Argument, Event, Executor, Instant, Program, Signal, Span, Stream, StridedCopy, Timestamp,
@@ -105,6 +105,10 @@ unsafe impl Stream for CpuStream {
     unsafe fn copy_from_peer(&mut self, _: &dyn Executor, src: &Span, dst: &Span) -> Result<()> {
         // SAFETY: the same contract, since the peer's memory is the host's too.
         unsafe { self.copy(src, dst) }
+    }
+
+    fn preparation(&mut self, _: Routine<'_>) -> Option<Preparation> {
+        None
     }
 
     unsafe fn run_codec(&mut self, job: &pack::Job) -> Result<()> {

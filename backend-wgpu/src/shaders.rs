@@ -9,6 +9,7 @@ use tensorferry_core::backend::{ALIGNMENT, Span, StridedCopy};
 use tensorferry_core::{GIB, Result};
 use wgpu::{BufferUsages, CommandEncoder, ComputePipeline};
 
+use crate::codec::Codec;
 use crate::context::Context;
 use crate::memory::{create_buffer, device_buffer_of};
 
@@ -24,7 +25,7 @@ const MAX_STARTS: usize = 2000;
 const TILE: u64 = 64;
 
 /// A shader with two storage bindings and a uniform, compiled on first use.
-struct Shader {
+pub(crate) struct Shader {
     source: String,
     entry: &'static str,
     pipeline: OnceLock<ComputePipeline>,
@@ -56,6 +57,7 @@ impl Variant {
 pub(crate) struct Shaders {
     copy: Arc<Shader>,
     crc32c: Arc<Shader>,
+    pub codec: Arc<Codec>,
     strided: HashMap<Variant, Arc<Shader>>,
 }
 
@@ -64,6 +66,7 @@ impl Shaders {
         Self {
             copy: Shader::new(include_str!("shaders/copy.wgsl").into(), "main"),
             crc32c: Shader::new(include_str!("shaders/crc32c.wgsl").into(), "main"),
+            codec: Arc::new(Codec::new()),
             strided: HashMap::new(),
         }
     }
@@ -75,6 +78,7 @@ impl Shaders {
     ) -> Option<Preparation> {
         let shader = match routine {
             Routine::Checksum => &self.crc32c,
+            Routine::Codec => return self.codec.preparation(context),
             Routine::Copy => &self.copy,
             Routine::Strided(copy) => self.strided(Variant::of(context, copy, 0)),
         };
@@ -195,11 +199,11 @@ impl Shaders {
 }
 
 impl Shader {
-    fn new(source: String, entry: &'static str) -> Arc<Self> {
+    pub fn new(source: String, entry: &'static str) -> Arc<Self> {
         Arc::new(Self { source, entry, pipeline: OnceLock::new() })
     }
 
-    fn pipeline(&self, context: &Context) -> Result<&ComputePipeline> {
+    pub fn pipeline(&self, context: &Context) -> Result<&ComputePipeline> {
         if let Some(pipeline) = self.pipeline.get() {
             return Ok(pipeline);
         }
@@ -215,7 +219,7 @@ impl Shader {
         Ok(self.pipeline.get_or_init(|| made))
     }
 
-    fn run(
+    pub fn run(
         &self,
         context: &Context,
         encoder: &mut CommandEncoder,
@@ -265,7 +269,7 @@ fn describe(copy: &StridedCopy, starts: &[[u32; 2]], count: u64) -> Vec<u32> {
 }
 
 /// What fits a binding, after [`binding`] has widened it.
-fn largest_piece(context: &Context) -> u64 {
+pub(crate) fn largest_piece(context: &Context) -> u64 {
     let limit = context.limits.max_storage_buffer_binding_size.min(LARGEST_PIECE);
     limit / ALIGNMENT * ALIGNMENT - 2 * ALIGNMENT
 }
@@ -276,7 +280,7 @@ fn pieces(context: &Context, size: u64) -> impl Iterator<Item = Range<u64>> + us
 }
 
 /// Binds a span, widened at both ends. That stays within its tensor's block.
-fn binding(span: &Span) -> Result<wgpu::BindingResource<'_>> {
+pub(crate) fn binding(span: &Span) -> Result<wgpu::BindingResource<'_>> {
     let offset = span.offset() / ALIGNMENT * ALIGNMENT;
     // An application's buffer may end sooner.
     let end = (span.offset() + span.size()).next_multiple_of(16).min(span.region().size() / 4 * 4);

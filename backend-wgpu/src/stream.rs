@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use tensorferry_core::__private::{Preparation, Routine};
+use tensorferry_core::__private::{Preparation, Routine, pack};
 use tensorferry_core::backend::{
     Argument, COPY_ALIGNMENT, Event, Piece, Program, Signal, Span, Stream, StridedCopy,
 };
@@ -13,7 +13,7 @@ use crate::memory::{buffer_of, create_buffer, device_buffer_of, release};
 use crate::program::WgpuProgram;
 use crate::shaders::Shaders;
 
-/// The device's queue. Each operation is one submission.
+/// The device's queue. Each operation is one submission, and packing one for each piece.
 pub(crate) struct WgpuStream {
     context: Arc<Context>,
     shaders: Shaders,
@@ -23,10 +23,10 @@ pub(crate) struct WgpuStream {
 }
 
 /// What an operation is recorded with.
-struct Recording<'a> {
-    context: &'a Context,
+pub(crate) struct Recording<'a> {
+    pub context: &'a Context,
     shaders: &'a mut Shaders,
-    encoder: CommandEncoder,
+    pub encoder: CommandEncoder,
     parts: &'a mut Vec<Arc<Signal>>,
 }
 
@@ -67,7 +67,7 @@ impl Recording<'_> {
     /// # Safety
     ///
     /// Nothing writes the host's spans meanwhile.
-    unsafe fn copy_to_device(&mut self, copies: &[(&Span, &Span)]) -> Result<()> {
+    pub unsafe fn copy_to_device(&mut self, copies: &[(&Span, &Span)]) -> Result<()> {
         // A browser has no pinned memory, and a mapping there costs two more copies, or panics.
         if cfg!(target_family = "wasm") {
             return copies.iter().try_for_each(|(src, dst)| {
@@ -118,7 +118,7 @@ impl Recording<'_> {
     /// # Safety
     ///
     /// Nothing else accesses those spans until the next event is done.
-    unsafe fn copy_to_host(&mut self, copies: &[(&Buffer, u64, &Span)]) -> Result<()> {
+    pub unsafe fn copy_to_host(&mut self, copies: &[(&Buffer, u64, &Span)]) -> Result<()> {
         let mut pinned = Vec::new();
         for (&(src, offset, dst), buffer) in
             copies.iter().filter_map(|copy| Some((copy, buffer_of(copy.2)?)))
@@ -259,6 +259,16 @@ unsafe impl Stream for WgpuStream {
         });
         scratch.iter().for_each(release);
         submitted
+    }
+
+    unsafe fn run_codec(&mut self, job: &pack::Job) -> Result<()> {
+        let codec = self.shaders.codec.clone();
+        let mut done = 0;
+        while done < job.tiles() {
+            // SAFETY: the same contract.
+            self.submit(|it| unsafe { codec.record(it, job, done) }.map(|count| done += count))?;
+        }
+        Ok(())
     }
 
     fn preparation(&mut self, routine: Routine<'_>) -> Option<Preparation> {

@@ -84,7 +84,7 @@ pub use units::{ByteSize, GIB, KIB, MIB};
 /// For the other crates of tensorferry, which pin this one's version. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::backend::executor::{Preparation, Routine};
+    pub use crate::backend::executor::{GraphStep, Preparation, Routine};
     pub use crate::backend::process::{ForkSafeMutex, Process};
     pub use crate::backend::region::provisional;
     pub use crate::backend::signal::outcome_of;

@@ -57,6 +57,12 @@ levers! {
     ARE_PEERS = 1;
     /// Copies between cards of which one had no access to the other's memory.
     STAGED_COPIES = 0;
+    LAUNCHES = 0;
+    GRAPH_LAUNCHES = 0;
+    CHANGED_NODES = 0;
+    /// The graphs that are alive, executable or not.
+    GRAPHS = 0;
+    INSTANTIATE_STATUS = 0;
 }
 
 /// For each event, whether it was last recorded in a capture.
@@ -175,7 +181,19 @@ export! {
     cuStreamIsCapturing(stream: usize, state: *mut i32) { *state = is_captured(stream).into() }
     cuStreamSynchronize(stream: usize) { spoil_if!(is_captured(stream) || is_restricted()) }
     cuStreamWaitEvent(stream: usize, event: usize) { spoil_if!(is_captured(stream) || EVENTS.lock().unwrap()[event]) }
+    cuGraphCreate(graph: *mut usize) { *graph = GRAPHS.fetch_add(1, SeqCst) as usize + 1 }
+    cuGraphInstantiateWithFlags(graph: *mut usize) {
+        if let status @ 1.. = INSTANTIATE_STATUS.load(SeqCst) {
+            return status;
+        }
+        cuGraphCreate(graph);
+    }
+    cuGraphDestroy() { GRAPHS.fetch_sub(1, SeqCst); }
+    cuGraphExecDestroy() { GRAPHS.fetch_sub(1, SeqCst); }
+    cuGraphExecKernelNodeSetParams_v2() { CHANGED_NODES.fetch_add(1, SeqCst); }
+    cuGraphLaunch() { GRAPH_LAUNCHES.fetch_add(1, SeqCst); }
     cuLaunchKernel() {
+        LAUNCHES.fetch_add(1, SeqCst);
         SPOILED.fetch_or(CAPTURED_STREAM.fetch_or(CAPTURES_ON_LAUNCH.swap(0, SeqCst), SeqCst), SeqCst);
     }
     cuEventCreate(event: *mut usize) {
@@ -279,7 +297,7 @@ export!(if mode_is("stub") { STUB_LIBRARY } else { 0 } => cuInit);
 export!(0 =>
     cuGetErrorString cuDevicePrimaryCtxRelease_v2 cuStreamCreate cuStreamCreateWithPriority
     cuStreamDestroy_v2 cuEventDestroy_v2 cuEventSynchronize cuModuleLoadDataEx cuModuleUnload
-    cuModuleGetFunction cuMemAddressFree cuMemCreate cuMemRelease
+    cuModuleGetFunction cuMemAddressFree cuMemCreate cuMemRelease cuGraphAddKernelNode_v2
 );
 
 export!(NOT_SUPPORTED =>

@@ -3,6 +3,7 @@
 #![cfg(target_os = "linux")]
 
 mod capture;
+mod graphs;
 mod guest;
 mod mock;
 #[path = "../support/mod.rs"]

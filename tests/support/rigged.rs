@@ -13,6 +13,7 @@ use tensorferry::transfer::{GenericTransferManager, TransferManager};
 use tensorferry::{
     Capabilities, Device, DeviceInfo, Error, ErrorKind, Options, PlatformId, Registry, Result,
 };
+use tensorferry_core::__private::{Preparation, Routine};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Call {
@@ -258,6 +259,10 @@ unsafe impl Stream for RiggedStream {
         arguments: &[Argument],
     ) -> Result<()> {
         self.run(Call::Launch, |stream| unsafe { stream.launch(program, grid, arguments) })
+    }
+
+    fn preparation(&mut self, routine: Routine<'_>) -> Option<Preparation> {
+        self.inner.preparation(routine)
     }
 
     unsafe fn run_codec(&mut self, job: &tensorferry_core::__private::pack::Job) -> Result<()> {

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use tensorferry_core::__private::pack;
+use tensorferry_core::__private::{Preparation, Routine, pack};
 use tensorferry_core::Result;
 use tensorferry_core::backend::{
     Argument, COPY_ALIGNMENT, Event, Executor, Piece, Program, Signal, Span, Stream, StridedCopy,
@@ -226,6 +226,10 @@ unsafe impl Stream for StrictStream {
         self.queue(Request::Launch, what, &uses, unsafe {
             jobs::launch(source, grid, plain_arguments)
         })
+    }
+
+    fn preparation(&mut self, _: Routine<'_>) -> Option<Preparation> {
+        None
     }
 
     unsafe fn run_codec(&mut self, job: &pack::Job) -> Result<()> {

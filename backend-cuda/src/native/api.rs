@@ -9,9 +9,9 @@ use std::ffi::{c_char, c_void};
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUdevice_attribute, CUevent, CUfunction, CUfunction_attribute,
-    CUjit_option, CUmemAccessDesc, CUmemAllocationGranularity_flags, CUmemAllocationProp, CUmodule,
-    CUstream,
+    CUcontext, CUdevice, CUdevice_attribute, CUevent, CUfunction, CUfunction_attribute, CUgraph,
+    CUgraphExec, CUgraphNode, CUjit_option, CUmemAccessDesc, CUmemAllocationGranularity_flags,
+    CUmemAllocationProp, CUmodule, CUstream,
 };
 use libloading::Library;
 
@@ -21,6 +21,18 @@ pub(crate) type Status = u32;
 pub(crate) const SUCCESS: Status = 0;
 const NOT_INITIALIZED: Status = 3;
 const NOT_SUPPORTED: Status = 801;
+
+/// A `CUDA_KERNEL_NODE_PARAMS_v2`.
+#[repr(C)]
+pub(crate) struct KernelNode {
+    pub function: CUfunction,
+    pub grid: [u32; 3],
+    pub threads: [u32; 3],
+    pub shared_memory: u32,
+    pub arguments: *mut *mut c_void,
+    /// Other ways to give the arguments, the kernel and its context.
+    pub unused: [*mut c_void; 3],
+}
 
 static DRIVER: OnceLock<(Functions, Library)> = OnceLock::new();
 
@@ -138,4 +150,24 @@ functions! {
         block_z: u32, shared_memory: u32, stream: CUstream, arguments: *mut *mut c_void,
         extra: *mut *mut c_void
     );
+
+    optional cuGraphCreate(graph: *mut CUgraph, flags: u32);
+    optional cuGraphDestroy(graph: CUgraph);
+    optional cuGraphAddKernelNode_v2(
+        node: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize,
+        kernel: *const KernelNode
+    );
+    optional cuGraphInstantiateWithFlags(made: *mut CUgraphExec, graph: CUgraph, flags: u64);
+    optional cuGraphExecDestroy(graph: CUgraphExec);
+    optional cuGraphExecKernelNodeSetParams_v2(
+        graph: CUgraphExec, node: CUgraphNode, kernel: *const KernelNode
+    );
+    optional cuGraphLaunch(graph: CUgraphExec, stream: CUstream);
+}
+
+/// Recording a graph calls neither of these, so it would not show that they are missing.
+pub(crate) fn launches_graphs() -> bool {
+    DRIVER.get().is_some_and(|(functions, _)| {
+        functions.cuGraphLaunch.is_some() && functions.cuGraphExecKernelNodeSetParams_v2.is_some()
+    })
 }

@@ -26,13 +26,16 @@ const LEAST_STAGED: u64 = 8 * MIB;
 const MAX_STAGED_TILES: u64 = 8192;
 
 pub(crate) struct Codec {
-    kernels: BuiltIn,
+    pub kernels: Arc<BuiltIn>,
     max_blocks: u64,
 }
 
 impl Codec {
     pub fn new(context: Arc<Context>) -> Result<Self> {
-        Ok(Self { max_blocks: context.card.blocks_to_fill()?, kernels: BuiltIn::new(context, PTX) })
+        Ok(Self {
+            max_blocks: context.card.blocks_to_fill()?,
+            kernels: BuiltIn::new(context, PTX).into(),
+        })
     }
 
     /// `stage` queues a copy to the device that `stream` then waits for.

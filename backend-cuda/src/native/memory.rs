@@ -134,7 +134,7 @@ fn keep_from_children(pages: &mut [u8]) {
 
 fn fault_in(bytes: &mut [u8]) {
     const LEAST_SHARE: usize = 4 * MIB as usize;
-    const MAX_THREADS: usize = 8;
+    const MAX_THREADS: usize = 16;
     let touch = |share: &mut [u8]| {
         for byte in share.iter_mut().step_by(PinnedAllocator::PAGE as usize) {
             // SAFETY: a reference is valid to write. Volatile, since the byte is zero already.

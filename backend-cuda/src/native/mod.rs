@@ -10,6 +10,7 @@ mod context;
 pub mod cudarc_0_19;
 mod driver;
 mod event;
+mod graph;
 mod mapping;
 mod memory;
 pub mod nccl;
@@ -25,6 +26,7 @@ mod unified;
 
 use std::sync::Arc;
 
+use tensorferry_core::__private::GraphStep;
 use tensorferry_core::backend::{
     BoxFuture, Executor, KernelSource, MemoryKind, Platform, Program, Stream,
 };
@@ -131,6 +133,14 @@ impl Executor for CudaExecutor {
 
     fn compile(&self, source: &dyn KernelSource) -> Result<Arc<dyn Program>> {
         Ok(Arc::new(program::CudaProgram::load(self.context.clone(), source.downcast()?)?))
+    }
+
+    fn records_graphs(&self) -> bool {
+        api::launches_graphs()
+    }
+
+    fn record_graph(&self, steps: Vec<GraphStep>) -> Result<Arc<dyn Program>> {
+        Ok(Arc::new(graph::Graph::record(self.context.clone(), steps)?))
     }
 
     fn has_compiler(&self) -> bool {

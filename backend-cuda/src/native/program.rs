@@ -20,10 +20,10 @@ const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
 pub(crate) struct CudaProgram {
     context: Arc<Context>,
     module: Handle<CUmodule>,
-    function: Handle<CUfunction>,
+    pub function: Handle<CUfunction>,
     signature: Signature,
-    threads: [u32; 3],
-    shared_memory: u32,
+    pub threads: [u32; 3],
+    pub shared_memory: u32,
 }
 
 impl CudaProgram {
@@ -64,6 +64,10 @@ impl CudaProgram {
         Ok(program)
     }
 
+    pub fn parameter_count(&self) -> usize {
+        self.signature.parameter_count()
+    }
+
     /// # Safety
     ///
     /// As for `Stream::launch`, and the context is current.
@@ -73,21 +77,8 @@ impl CudaProgram {
         [x, y, z]: [u32; 3],
         arguments: &[Argument],
     ) -> Result<()> {
-        let address = |span: &Option<Span>| u128::from(span.as_ref().map_or(0, Span::address));
-        let value = |argument: &Argument| match argument {
-            Argument::Tensor(tensor) => Ok(address(&tensor.span)),
-            Argument::Tuple(tuple) => Ok(address(&tuple.table)),
-            Argument::Scalar(value) => {
-                Ok(value.as_bytes().iter().rfold(0, |bits, &byte| bits << 8 | u128::from(byte)))
-            }
-            _ => Err(Error::new(ErrorKind::Unsupported, "CUDA cannot pass this kind of argument")),
-        };
-        let mut values = SmallVec::<[u128; 12]>::new();
-        for argument in arguments {
-            values.push(value(argument)?);
-        }
-        let mut pointers: SmallVec<[*mut c_void; 12]> =
-            values.iter_mut().map(|value| std::ptr::from_mut(value).cast()).collect();
+        let mut values = values_of(arguments)?;
+        let mut pointers = pointers_to(&mut values);
         let ([i, j, k], shared) = (self.threads, self.shared_memory);
         // SAFETY: `check` matched the values to the parameters, and the source's maker vouched for the rest.
         unsafe {
@@ -106,6 +97,32 @@ impl CudaProgram {
             ))
         }
     }
+}
+
+/// A launch's arguments. The driver reads as many of each one's bytes as its parameter has.
+pub(crate) type Values = SmallVec<[u128; 12]>;
+
+pub(crate) fn values_of(arguments: &[Argument]) -> Result<Values> {
+    let address = |span: &Option<Span>| u128::from(span.as_ref().map_or(0, Span::address));
+    let mut values = Values::new();
+    for argument in arguments {
+        values.push(match argument {
+            Argument::Tensor(tensor) => address(&tensor.span),
+            Argument::Tuple(tuple) => address(&tuple.table),
+            Argument::Scalar(value) => {
+                value.as_bytes().iter().rfold(0, |bits, &byte| bits << 8 | u128::from(byte))
+            }
+            _ => {
+                let message = "CUDA cannot pass this kind of argument";
+                return Err(Error::new(ErrorKind::Unsupported, message));
+            }
+        });
+    }
+    Ok(values)
+}
+
+pub(crate) fn pointers_to(values: &mut Values) -> SmallVec<[*mut c_void; 12]> {
+    values.iter_mut().map(|value| std::ptr::from_mut(value).cast()).collect()
 }
 
 fn compile(context: &Context, source: &Source) -> Result<Compiled> {

@@ -71,6 +71,10 @@ impl Signature {
         parameters.collect::<Result<_>>().map(Self)
     }
 
+    pub fn parameter_count(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn check(&self, arguments: &[Argument]) -> Result<()> {
         let refuse = |why: String| Err(Error::new(ErrorKind::InvalidInput, why));
         if arguments.len() != self.0.len() {

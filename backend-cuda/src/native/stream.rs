@@ -16,6 +16,7 @@ use super::codec::Codec;
 use super::context::Context;
 use super::driver::{Handle, call};
 use super::event::{AfterCapture, CudaEvent, lost};
+use super::graph::Graph;
 use super::memory::Pinned;
 use super::pieces::PieceCopier;
 use super::program::CudaProgram;
@@ -214,6 +215,10 @@ unsafe impl Stream for CudaStream {
         grid: [u32; 3],
         arguments: &[Argument],
     ) -> Result<()> {
+        if let Some(graph) = (&**program as &dyn Any).downcast_ref::<Graph>() {
+            // SAFETY: the same contract.
+            return self.context.enter(|| unsafe { graph.launch(self.raw.0, arguments) });
+        }
         let program = program.downcast::<CudaProgram>()?;
         // SAFETY: the same contract.
         self.context.enter(|| unsafe { program.launch(self.raw.0, grid, arguments) })
@@ -266,6 +271,7 @@ unsafe impl Stream for CudaStream {
         match routine {
             Routine::Checksum => self.tools.checksum.kernels.preparation(),
             Routine::Strided(_) => self.tools.strided.0.preparation(),
+            Routine::Codec => self.tools.codec.kernels.preparation(),
             Routine::Copy => None,
         }
     }

@@ -8,6 +8,7 @@ use crate::check::*;
 cases![
     results_are_outputs_constants_donors_and_updates,
     a_computation_may_exceed_the_budget,
+    many_runs_give_what_one_does_wherever_the_tensors_are,
     a_step_that_cannot_run_stops_the_earlier_ones_too,
     mistakes_in_a_signature_are_refused,
 ];
@@ -101,6 +102,58 @@ async fn a_computation_may_exceed_the_budget(subject: &Subject) -> Verdict {
         device.sync_all().await?;
         ensure!(device.stats().peak_reserved <= 4 * MIB, device.stats());
     }
+    Ok(())
+}
+
+/// A device may replay it as a graph. No run waits for the one before, and each has other arguments.
+async fn many_runs_give_what_one_does_wherever_the_tensors_are(subject: &Subject) -> Verdict {
+    const COUNT: u32 = 3000;
+    let device = subject.open().await?;
+    let axpy = subject.kernel("axpy")?;
+    let add = subject.kernel("add")?;
+    let mut builder = Computation::builder();
+    let x = builder.input();
+    let donor = builder.donated();
+    let total = builder.variable();
+    let factor = builder.scalar();
+    let total = builder.value_of(total);
+    builder.step(add, 8).update(total).scalar_parameter(factor).scalar(COUNT);
+    let mut terms = [x, total];
+    for _ in 0..12 {
+        let mut step = builder.step(axpy, 8);
+        let next = step.input(terms[0]).input(terms[1]).output(DType::U32, [COUNT]);
+        step.scalar_parameter(factor).scalar(COUNT);
+        builder.step(add, 8).update(next).scalar(1u32).scalar(COUNT);
+        terms = [terms[1], next];
+    }
+    builder.step(axpy, 8).input(terms[0]).input(x).update(donor).scalar(1u32).scalar(COUNT);
+    let computation = builder.build(terms[1])?;
+
+    let streams = [device.stream(), device.create_stream()?];
+    let total = Variable::new(filled(&device, COUNT, 0).await?);
+    let mut donor = filled(&device, COUNT, 0).await?;
+    let mut expected_total = 0;
+    let mut kept = Vec::new();
+    for run in 1..40u32 {
+        let x = filled(&device, COUNT, 7 * run).await?;
+        if run % 7 == 0 {
+            x.evict().await?;
+        }
+        let context = device.run(&computation).input(&x).donate(&mut donor).variable(&total);
+        let result = context.scalar(run).on(&streams[run as usize / 3 % 2]).await?;
+        expected_total += run;
+        let next = |[a, b]: [u32; 2], _| [b, a.wrapping_mul(run).wrapping_add(b).wrapping_add(1)];
+        let [before, last] = (0..12).fold([7 * run, expected_total], next);
+        kept.push((result.leaf(&[])?.clone(), last));
+        if run % 5 == 0 {
+            kept.push((donor.clone(), before.wrapping_add(7 * run)));
+            kept.extend(total.read().map(|snapshot| (snapshot, expected_total)));
+        }
+    }
+    for (tensor, expected) in kept {
+        all_are(&tensor, expected).await?;
+    }
+    ensure_eq!(device.stats().requested, 2 * 4 * u64::from(COUNT));
     Ok(())
 }
 

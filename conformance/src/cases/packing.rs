@@ -93,10 +93,10 @@ async fn any_size_and_dtype_survives(subject: &Subject) -> Verdict {
     Ok(())
 }
 
-/// CUDA expands a large tensor in place, unless its end takes more room packed than raw.
+/// CUDA expands a large tensor in place, unless its end takes more room packed than raw. wgpu takes it in pieces.
 async fn a_large_tensor_survives_wherever_it_does_not_shrink(subject: &Subject) -> Verdict {
     let device = open(subject, Options::new()).await?;
-    let dense = weights(MIB + 36, 1).repeat(16);
+    let dense = weights(MIB + 36, 1).repeat(24);
     let sparse = relu_outputs(MIB, 2);
     let random = noise(MIB, 3);
     for (parts, dtype) in [
@@ -128,9 +128,10 @@ async fn what_does_not_shrink_travels_raw(subject: &Subject) -> Verdict {
     for len in [MIB, 8 * MIB] {
         ensure_eq!(round_trip(&device, &noise(len, 1), DType::BF16).await?, 1.0);
     }
-    // Packing needs pinned memory.
+    // Only a device with one queue packs into ordinary memory.
     let unpinned = open(subject, Options::new().pinned_budget(0)).await?;
-    ensure_eq!(round_trip(&unpinned, &weights(MIB, 1), DType::BF16).await?, 1.0);
+    let is_raw = round_trip(&unpinned, &weights(MIB, 1), DType::BF16).await? == 1.0;
+    ensure_eq!(is_raw, device.capabilities().separate_streams);
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
 use tensorferry_backend_cpu as cpu;
-use tensorferry_core::__private::pack;
+use tensorferry_core::__private::{Preparation, Routine, pack};
 use tensorferry_core::backend::{
     Allocator, Argument, BoxFuture, Event, Executor, HostAllocator, KernelSource, MemoryKind,
     Piece, Platform, Program, Region, Signal, Span, Stream,
@@ -265,6 +265,10 @@ unsafe impl Stream for Broken<Queue> {
         } else {
             unsafe { self.0.inner.copy_on_device(src, dst) }
         }
+    }
+
+    fn preparation(&mut self, routine: Routine<'_>) -> Option<Preparation> {
+        self.0.inner.preparation(routine)
     }
 
     unsafe fn run_codec(&mut self, job: &pack::Job) -> Result<()> {

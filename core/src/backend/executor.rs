@@ -116,6 +116,9 @@ impl Piece {
     pub const ALIGNMENT: u64 = 16;
 }
 
+/// A program, and its grid.
+pub type GraphStep = (Arc<dyn Program>, [u32; 3]);
+
 /// An open device.
 pub trait Executor: Any + MaybeSend + MaybeSync {
     /// What the device can do. The answer never changes.
@@ -150,6 +153,20 @@ pub trait Executor: Any + MaybeSend + MaybeSync {
     fn reaches(&self, peer: &dyn Executor) -> bool {
         let _ = peer;
         false
+    }
+
+    /// Whether [`record_graph`](Self::record_graph) is worth calling. Only the loss of the device may then
+    /// fail a kernel, since the failure of a graph reaches the outputs of all its steps.
+    #[doc(hidden)]
+    fn records_graphs(&self) -> bool {
+        false
+    }
+
+    /// A program that runs the steps in order. It is launched with the arguments of them all, on one stream.
+    #[doc(hidden)]
+    fn record_graph(&self, steps: Vec<GraphStep>) -> Result<Arc<dyn Program>> {
+        let _ = steps;
+        Err(unsupported("records no graphs"))
     }
 
     #[doc(hidden)]
@@ -292,7 +309,7 @@ pub unsafe trait Stream: Any + MaybeSend {
     ///
     /// # Safety
     ///
-    /// See the trait. Also, the job's host span is pinned, and a device unpacks on one stream only.
+    /// See the trait. Also, the job's host span is pinned if the device has separate streams, and a device unpacks on one stream only.
     #[doc(hidden)]
     unsafe fn run_codec(&mut self, job: &crate::pack::Job) -> Result<()> {
         let _ = job;
@@ -302,8 +319,8 @@ pub unsafe trait Stream: Any + MaybeSend {
     /// Compiles what `routine` needs and the stream lacks. It runs outside any poll.
     #[doc(hidden)]
     fn preparation(&mut self, routine: Routine<'_>) -> Option<Preparation> {
-        let _ = routine;
-        None
+        // A stream that wraps another may report `packing`, and yet have no codec.
+        matches!(routine, Routine::Codec).then(|| Box::new(|| ()) as _)
     }
 
     /// Whether its owner is capturing it into a graph, so that what is queued on it would not run. The
@@ -338,6 +355,8 @@ pub enum Routine<'a> {
     Copy,
     /// [`Stream::copy_strided`], between whole tensors.
     Strided(&'a StridedCopy),
+    /// [`Stream::run_codec`]. Nothing is packed until this needs no preparation, since it could not be unpacked.
+    Codec,
 }
 
 /// A failure is left for the operation to report.

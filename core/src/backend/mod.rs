@@ -25,7 +25,7 @@ pub use available_memory::host_memory;
 pub use executor::{
     COPY_ALIGNMENT, Capabilities, Event, Executor, MemoryInfo, Piece, Stream, Timestamp,
 };
-pub(crate) use executor::{Preparation, Routine, copy_runs};
+pub(crate) use executor::{GraphStep, Preparation, Routine, copy_runs};
 pub use host_memory::HostAllocator;
 pub(crate) use host_memory::{advise_huge_pages, is_ordinary};
 pub use platform::{DeviceId, DeviceInfo, DeviceKind, Platform, PlatformId};

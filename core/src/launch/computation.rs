@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::replay::Plan;
 use super::{IntoGrid, Kernel};
 use crate::error::{Error, Result};
 use crate::shape::{DType, IntoShape, Layout, Scalar, Tree};
@@ -101,6 +102,7 @@ pub(super) struct Graph {
     pub places: Vec<Place>,
     pub steps: Vec<Step>,
     pub results: Tree<usize>,
+    pub replay: Option<Plan>,
 }
 
 /// Kernel launches with a signature, to run any number of times with [`Device::run`].
@@ -121,6 +123,7 @@ impl Computation {
             places: Vec::new(),
             steps: Vec::new(),
             results: Tree::Hole,
+            replay: None,
         };
         ComputationBuilder { id: BUILDERS.fetch_add(1, Ordering::Relaxed), graph, mistake: None }
     }
@@ -204,7 +207,9 @@ impl ComputationBuilder {
         let results = results.into();
         results.check_depth()?;
         self.graph.results = results.map(|&slot| self.keep(slot).unwrap_or_default());
-        self.mistake.map_or_else(|| Ok(Computation(Arc::new(self.graph))), Err)
+        self.mistake.map_or(Ok(()), Err)?;
+        self.graph.replay = Plan::of(&self.graph);
+        Ok(Computation(Arc::new(self.graph)))
     }
 
     /// The step that was added last.

@@ -1,7 +1,9 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock, Weak};
 
-use crate::backend::{DeviceKind, ForkSafeMutex, HAS_THREADS, KernelSource, Process, Program};
+use crate::backend::{
+    DeviceKind, ForkSafeMutex, GraphStep, HAS_THREADS, KernelSource, Process, Program,
+};
 use crate::device::{Device, Programs};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -54,25 +56,49 @@ impl Kernel {
     /// Compiles it for `device` now, so that no launch has to. An error holds the compiler's message.
     pub fn compile(&self, device: &Device) -> Result<()> {
         device.mover().check_process()?;
-        self.program_now(device).map(drop)
+        self.cached(device, || self.compile_anew(device)).map(drop)
     }
 
     /// Compiling takes long, so another thread does that. The host's kernels need none.
     pub(super) async fn program(&self, device: &Device) -> Result<Arc<dyn Program>> {
-        if let Some(known) = device.programs().lock().get(&self.0.key()).and_then(|it| it.get()) {
-            return known.clone();
+        if let Some(known) = self.known(device) {
+            return known;
         }
         let mover = device.mover();
         let is_host = device.info().kind() == DeviceKind::Cpu || mover.link.streams.is_simulated();
-        if is_host || !HAS_THREADS {
-            return self.program_now(device);
-        }
         let kernel = self.clone();
         let device = device.clone();
-        mover.tasks.compile(move || kernel.program_now(&device)).await
+        let compile = move || kernel.cached(&device, || kernel.compile_anew(&device));
+        if is_host || !HAS_THREADS { compile() } else { mover.tasks.compile(compile).await }
     }
 
-    fn program_now(&self, device: &Device) -> Result<Arc<dyn Program>> {
+    /// The same for a kernel with no source, which stands for a graph of `steps`.
+    pub(super) async fn graph(
+        &self,
+        device: &Device,
+        steps: impl FnOnce() -> Vec<GraphStep>,
+    ) -> Result<Arc<dyn Program>> {
+        if let Some(known) = self.known(device) {
+            return known;
+        }
+        let tasks = &device.mover().tasks;
+        let kernel = self.clone();
+        let device = device.clone();
+        let steps = steps();
+        tasks
+            .compile(move || kernel.cached(&device, || device.executor().record_graph(steps)))
+            .await
+    }
+
+    fn known(&self, device: &Device) -> Option<Result<Arc<dyn Program>>> {
+        device.programs().lock().get(&self.0.key())?.get().cloned()
+    }
+
+    fn cached(
+        &self,
+        device: &Device,
+        make: impl FnOnce() -> Result<Arc<dyn Program>>,
+    ) -> Result<Arc<dyn Program>> {
         let programs = device.programs();
         let compiled: Arc<OnceLock<_>> = programs.lock().entry(self.0.key()).or_default().clone();
         let compile = || {
@@ -82,7 +108,7 @@ impl Kernel {
             });
             caches.push((Process::current(), Arc::downgrade(programs)));
             drop(caches);
-            self.compile_anew(device).map_err(|error| self.blame(error))
+            make().map_err(|error| self.blame(error))
         };
         let program = compiled.get_or_init(compile).clone();
         // Only a fault of the source is sure to come again.

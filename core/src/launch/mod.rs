@@ -9,6 +9,7 @@ mod context;
 mod direct;
 mod kernel;
 mod plain;
+mod replay;
 mod run;
 mod steps;
 mod variable;

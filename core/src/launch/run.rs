@@ -4,11 +4,13 @@
 //! dropped or started over. That step is the first to write a user's tensor in place, or else the
 //! last. It is queued and committed within one poll. The steps after it can no longer be called
 //! off: their tensors are promised, and if they have to wait, a task queues them.
+//! A [`Replay`] queues all steps as one, which decides.
 
 use futures_lite::future::poll_once;
 
 use super::binding::{bind, check_signature, mutable_places, variable_places, variables};
 use super::computation::{Operand, Origin};
+use super::replay::Replay;
 use super::steps::{Content, Steps};
 use super::variable::Locked;
 use super::{LaunchArgument, LaunchContext, Variable};
@@ -58,23 +60,23 @@ async fn attempt(context: &mut LaunchContext<'_>) -> Result<Option<Tree<Tensor>>
     let is_in_place = |operand: &Operand| matches!(*operand, Operand::Update(place) if donations.iter().any(|d| d.in_place && d.place == place));
     let first_in_place =
         (0..steps.count()).find(|&index| steps.step(index).operands.iter().any(is_in_place));
-    let deciding = first_in_place.or(steps.count().checked_sub(1));
-    let rest = deciding.map_or(0, |index| index + 1)..steps.count();
-
-    let mut deciding_step = None;
-    if let Some(index) = deciding {
+    let mut deciding = None;
+    let mut rest = steps.count()..steps.count();
+    if let Some(replay) = Replay::prepare(&steps).await {
+        deciding = Some(Deciding::All(replay));
+    } else if let Some(index) = first_in_place.or(steps.count().checked_sub(1)) {
         steps.queue(0..index).await?;
-        deciding_step = Some((index, steps.acquire(index).await?));
+        deciding = Some(Deciding::Step(index, steps.acquire(index).await?));
+        rest.start = index + 1;
         steps.check_memory(rest.clone())?;
     }
-    let Commit::Done(promise) = commit(context, &steps, &watched, &donations, deciding_step)?
-    else {
+    let Commit::Done(promise) = commit(context, &steps, &watched, &donations, deciding)? else {
         return Ok(None);
     };
     let results = steps.computation.0.results.map(|&place| kept(&steps, place));
-    if let Some((promise, index)) = promise.zip(deciding) {
+    if let Some(promise) = promise {
         let tasks = steps.device().mover().tasks.clone();
-        steps.release(index);
+        steps.release(rest.start - 1);
         let mut finishing = Box::pin(async move {
             let outcome = steps.queue(rest).await;
             // Whoever waits for the promise must find the run's handles gone.
@@ -144,6 +146,11 @@ async fn copy_views(steps: &mut Steps) -> Result<()> {
     Ok(())
 }
 
+enum Deciding {
+    Step(usize, Holds),
+    All(Replay),
+}
+
 enum Commit {
     /// It holds the promise for the steps that are left, if any are.
     Done(Option<Promise>),
@@ -156,7 +163,7 @@ fn commit(
     steps: &Steps,
     watched: &[(Variable, u64)],
     donations: &[Donation],
-    deciding_step: Option<(usize, Holds)>,
+    mut deciding: Option<Deciding>,
 ) -> Result<Commit> {
     let mut locked = Locked::new(variables(context));
     // Another thread may have taken a snapshot since, or queued a read of one.
@@ -171,11 +178,16 @@ fn commit(
     if !is_current || !donations.iter().all(is_still_sole) {
         return Ok(Commit::VariablesChanged);
     }
+    if let Some(Deciding::Step(_, holds) | Deciding::All(Replay { holds, .. })) = &mut deciding
+        && !watched.is_empty()
+        && !holds.refresh()
+    {
+        return Ok(Commit::VariablesChanged);
+    }
     let mut promise = None;
-    if let Some((index, mut holds)) = deciding_step {
-        if !watched.is_empty() && !holds.refresh() {
-            return Ok(Commit::VariablesChanged);
-        }
+    if let Some(Deciding::All(replay)) = deciding {
+        replay.submit(steps)?;
+    } else if let Some(Deciding::Step(index, holds)) = deciding {
         steps.submit(index, holds)?;
         // The owner of a `TensorMut` may write it next, so later steps that only read it count too.
         let mutable =

@@ -17,6 +17,8 @@ use crate::shape::{Scalar, Tree};
 use crate::tensor::{Lease, Tensor, Tuple};
 use crate::trace::Label;
 
+type Needs<'a> = SmallVec<[(&'a Storage, Access); 6]>;
+
 /// What a place holds during one run.
 pub(super) enum Content {
     Tensor(Tensor),
@@ -72,7 +74,7 @@ impl Steps {
     pub fn check(&self) -> Result<()> {
         for (index, program) in self.programs.iter().enumerate() {
             let step = self.step(index);
-            let checked = program.check(step.grid, &self.arguments(index, None));
+            let checked = program.check(step.grid, &self.arguments(index, |_, _| None));
             checked.map_err(|error| step.kernel.blame(error))?;
         }
         Ok(())
@@ -103,7 +105,7 @@ impl Steps {
     pub fn submit(&self, index: usize, holds: Holds) -> Result<()> {
         let step = self.step(index);
         let program = &self.programs[index];
-        let arguments = self.arguments(index, Some(&holds));
+        let arguments = self.arguments(index, |_, storage| holds.block(storage.key).cloned());
         // SAFETY: the program is this device's and has checked the arguments. They are held, and
         // those that it writes have no other user.
         unsafe {
@@ -130,15 +132,18 @@ impl Steps {
         }
     }
 
-    fn needs(&self, index: usize) -> SmallVec<[(&Storage, Access); 6]> {
+    fn needs(&self, index: usize) -> Needs<'_> {
+        self.needs_of(self.step(index).operands.iter().filter_map(|&operand| match operand {
+            Operand::Read(place) => Some((place, Access::Read)),
+            Operand::Update(place) => Some((place, Access::Update)),
+            Operand::Create(place) => Some((place, Access::Overwrite)),
+            Operand::Scalar(_) => None,
+        }))
+    }
+
+    pub fn needs_of(&self, places: impl Iterator<Item = (usize, Access)>) -> Needs<'_> {
         let mut needs = SmallVec::new();
-        for &operand in &self.step(index).operands {
-            let (place, access) = match operand {
-                Operand::Read(place) => (place, Access::Read),
-                Operand::Update(place) => (place, Access::Update),
-                Operand::Create(place) => (place, Access::Overwrite),
-                Operand::Scalar(_) => continue,
-            };
+        for (place, access) in places {
             match &self.contents[place] {
                 Content::Tensor(tensor) => needs.push((tensor.0.storage(), access)),
                 Content::Tuple(tuple) => {
@@ -151,15 +156,20 @@ impl Steps {
         needs
     }
 
-    fn arguments(&self, index: usize, holds: Option<&Holds>) -> SmallVec<[Argument; 6]> {
-        let describe = |tensor: &Tensor, writable| {
-            describe(tensor, writable, holds.and_then(|holds| holds.block(tensor.0.storage().key)))
-        };
+    /// `block` gives the memory of a place's storage.
+    pub fn arguments(
+        &self,
+        index: usize,
+        block: impl Fn(usize, &Storage) -> Option<Span>,
+    ) -> SmallVec<[Argument; 6]> {
         let marshal = |&operand: &Operand| {
             let (place, writable) = match operand {
                 Operand::Scalar(value) => return Argument::Scalar(value),
                 Operand::Read(place) => (place, false),
                 Operand::Update(place) | Operand::Create(place) => (place, true),
+            };
+            let describe = |tensor: &Tensor, writable| {
+                describe(tensor, writable, block(place, tensor.0.storage()).as_ref())
             };
             match &self.contents[place] {
                 Content::Tensor(tensor) => Argument::Tensor(describe(tensor, writable)),

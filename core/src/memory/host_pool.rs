@@ -261,6 +261,10 @@ impl HostBlock {
         self.pinned && Arc::ptr_eq(&self.pool.pinning, pinning)
     }
 
+    pub fn is_of(&self, pool: &Arc<HostPool>) -> bool {
+        Arc::ptr_eq(&self.pool, pool)
+    }
+
     pub fn allocator_name(&self) -> &str {
         match &self.pool.pinning.allocator {
             Some(allocator) if self.pinned => allocator.name(),

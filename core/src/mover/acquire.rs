@@ -54,6 +54,25 @@ pub(crate) async fn acquire(
     Ok(holds)
 }
 
+/// The same, but only if that moves nothing and waits for nothing. `unused` bytes of buffers will stay blank.
+pub(crate) fn acquire_in_place(
+    mover: &Arc<Mover>,
+    mut request: Request,
+    stream: StreamId,
+    unused: u64,
+) -> Option<Holds> {
+    if !request.is_settled(&mover.lock(), unused) {
+        return None;
+    }
+    let Attempt::Placed(mut holds) = attempt(mover, &mut request, stream).ok()? else {
+        return None;
+    };
+    holds.items.iter().all(|hold| hold.fill.is_none()).then(|| {
+        holds.occasion = Occasion::Use;
+        holds
+    })
+}
+
 pub(crate) fn acquire_one(
     storage: &Storage,
     access: Access,

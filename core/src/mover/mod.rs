@@ -31,7 +31,9 @@ mod storage;
 mod tests;
 mod turn;
 
-pub(crate) use acquire::{acquire, acquire_for_upload, acquire_one, check_acquirable, request};
+pub(crate) use acquire::{
+    acquire, acquire_for_upload, acquire_in_place, acquire_one, check_acquirable, request,
+};
 pub(crate) use backups::{backup, host_copies};
 pub(crate) use budgets::{charge, fixed_storage, set_budget, set_host_budget};
 pub(crate) use claim::{storage_with_free_block, upload_batch};

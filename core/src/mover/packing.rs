@@ -6,15 +6,17 @@ use std::sync::Arc;
 use super::host::{Claimant, allocate_in_task};
 use super::lock::Mover;
 use super::storage::Storage;
-use crate::error::Result;
+use crate::backend::Routine;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::HostBlock;
 use crate::pack::{self, Scheme, TILE, UNIT};
-use crate::residency::Backup;
+use crate::residency::{Backup, Pack};
 use crate::transfer::Unpacked;
 
 /// A tensor is measured in full only if about this many of its tiles shrink enough.
 const SAMPLED_TILES: u64 = 61;
 
-/// A packed copy, if the bytes shrink enough and there is pinned memory for it. The raw way is
+/// A packed copy, if the bytes shrink enough and the codec gets memory for it. The raw way is
 /// always left, so a failure is only logged.
 pub(super) async fn try_pack(
     mover: &Arc<Mover>,
@@ -33,6 +35,12 @@ async fn pack(
     claimant: Claimant,
 ) -> Result<Option<Backup>> {
     let link = &mover.link;
+    let preparation = || link.streams.preparation(link.streams.compute, Routine::Codec);
+    // Not on the threads that compile kernels: users' closures run there, and an eviction must not wait for those.
+    preparation().into_iter().for_each(|prepare| prepare());
+    if preparation().is_some() {
+        return Err(Error::new(ErrorKind::Backend, "the device could not set up its codec"));
+    }
     // An odd stride does not keep meeting the same columns.
     let stride = (raw.size() / TILE / SAMPLED_TILES) | 1;
     let Some(mut measures) = link.measure(raw, scheme, stride).await? else { return Ok(None) };
@@ -50,7 +58,9 @@ async fn pack(
         return Ok(None);
     }
     let block = allocate_in_task(mover, packed_size, claimant).await?.ok();
-    let Some(block) = block.filter(|block| block.pinned) else { return Ok(None) };
+    // Packed in ordinary memory, it takes less room, but crosses the link slower than it would raw.
+    let suits = |it: &Arc<HostBlock>| link.suits_codec(it) && (it.pinned || mover.pack == Pack::On);
+    let Some(block) = block.filter(suits) else { return Ok(None) };
     Ok(Some(Backup::Packed(Arc::new(link.pack(raw, scheme, &index, block).await?))))
 }
 

@@ -20,6 +20,8 @@ use crate::trace::{Label, Recorder};
 
 /// A stream that nobody waits for is still retired this often, which bounds its log.
 const RETIRE_EVERY: u64 = 32;
+/// That leaves out the latest operations. They have hardly ended, and asking takes as long as queueing one.
+const LIKELY_PENDING: u64 = 8;
 
 /// What one operation depends on.
 #[derive(Default)]
@@ -257,7 +259,7 @@ impl Streams {
             // A watcher then sees its end as it comes.
             let _ = self.poll_fence(fence, Waker::noop());
         } else if fence.tick.is_multiple_of(RETIRE_EVERY) {
-            self.timelines.retire(fence);
+            self.timelines.retire(Fence { tick: fence.tick - LIKELY_PENDING, ..fence });
         }
         work
     }

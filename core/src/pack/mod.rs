@@ -64,7 +64,7 @@ pub struct Job {
     pub scheme: Scheme,
     /// The raw bytes, on the device, at a multiple of 16.
     pub raw: Span,
-    /// The packed tensor or the measures, in pinned memory.
+    /// The packed tensor or the measures, on the host.
     pub host: Span,
 }
 

@@ -1,4 +1,4 @@
-//! One tile. `backend-cuda/kernels/pack.cu` is the same on a GPU, where each group has a thread.
+//! One tile. `pack.cu`, `pack.wgsl` and `unpack.wgsl` are the same on a GPU, where each group has a thread.
 //!
 //! | bytes | hold |
 //! |---|---|

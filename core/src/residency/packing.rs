@@ -31,7 +31,8 @@ pub enum Pack {
 impl Pack {
     /// What it comes to on a device.
     pub(crate) fn on(self, capabilities: &Capabilities) -> Self {
-        let is_possible = capabilities.packing && capabilities.pinned_memory;
+        let is_possible =
+            capabilities.packing && (capabilities.pinned_memory || !capabilities.separate_streams);
         if is_possible && (self == Self::On || capabilities.fast_packing) {
             self
         } else {

@@ -62,6 +62,14 @@ impl Request {
         self.needs.binary_search_by_key(&key, |&(key, _)| key).is_ok()
     }
 
+    /// Whether the values that it needs are on the device, and nothing will have to leave that.
+    pub fn is_settled(&self, table: &Table, unused: u64) -> bool {
+        let is_there = |&(key, access): &(Key, Access)| {
+            access == Access::Overwrite || table[key].size() == 0 || table[key].is_on_device()
+        };
+        table.excess() <= unused && self.needs.iter().all(is_there)
+    }
+
     /// Holds all of the buffers, or none. Only with an `evictor` does it make room, and then it also
     /// holds what that has displaced.
     pub fn acquire(&mut self, table: &mut Table, evictor: Option<&mut Evictor>) -> Result<Outcome> {

@@ -209,7 +209,12 @@ impl Table {
 
     /// Whether any buffer may ever have to leave the device.
     pub fn is_oversubscribed(&self) -> bool {
-        self.bytes > self.limits.effective
+        self.excess() > 0
+    }
+
+    /// The bytes by which all buffers together exceed the device.
+    pub(super) fn excess(&self) -> u64 {
+        self.bytes.saturating_sub(self.limits.effective)
     }
 
     /// What takes a part of the budget, roughly the largest first.

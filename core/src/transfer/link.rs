@@ -12,8 +12,9 @@ use super::{Input, Stall, Target, TransferManager};
 use crate::backend::signal::outcome_of;
 use crate::error::{Error, Result};
 use crate::memory::{HostPool, Pinning};
-use crate::order::{Streams, yield_now};
+use crate::order::{Fence, Streams, yield_now};
 use crate::portable::{HAS_THREADS, MaybeSend, MaybeSync};
+use crate::sync::Mutex;
 use crate::units::{ByteSize, MIB};
 
 /// Large enough that a DMA's fixed cost is a few percent of it.
@@ -38,6 +39,8 @@ pub(crate) struct Link {
     pub threads: usize,
     pub(super) thread_pool: ThreadPool,
     pub(super) stores: StoreChoice,
+    /// The latest large unpacking from ordinary memory.
+    pub(super) last_unpinned: Mutex<Option<Fence>>,
 }
 
 impl Link {
@@ -86,6 +89,7 @@ impl Link {
             threads,
             thread_pool: ThreadPool::new(has_cores_to_spare),
             stores: StoreChoice::new(),
+            last_unpinned: Mutex::default(),
         })
     }
 

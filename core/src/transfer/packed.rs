@@ -15,7 +15,9 @@ use crate::trace::Label;
 /// How many tiles a thread codes before the task yields.
 const TILES_PER_TURN: u64 = 128;
 
-/// A tensor's bytes in the packed format, in memory that its device has pinned.
+const UNPINNED_PIECE: u64 = 512 * TILE;
+
+/// A tensor's bytes in the packed format, in memory that its device's codec can use.
 pub(crate) struct Packed {
     pub block: Arc<HostBlock>,
     pub scheme: Scheme,
@@ -28,9 +30,10 @@ impl Packed {
         pack::unpack(self.scheme, self.block.bytes(), self.size, offset, buffer);
     }
 
-    /// The job that expands `raw.size()` bytes from `start` on, and the bytes that it reads. `None`
-    /// if the device cannot, since the range splits a tile.
+    /// The job that expands the bytes from `start` on into `raw`, or into a first piece of it, and the
+    /// bytes that it reads. `None` if the device cannot, since the range splits a tile.
     pub(super) fn unpacking(&self, start: u64, raw: Span) -> Option<(Job, u64)> {
+        let raw = if self.block.pinned { raw } else { raw.part(0, raw.size().min(UNPINNED_PIECE)) };
         let end = start + raw.size();
         let is_whole = start.is_multiple_of(TILE) && (end.is_multiple_of(TILE) || end == self.size);
         if !is_whole || !raw.address().is_multiple_of(16) {
@@ -66,7 +69,12 @@ impl Unpacked<'_> {
 }
 
 impl Link {
-    /// The units that every `stride`th tile packs into. `None` without pinned memory for them.
+    /// On a stream of its own, a copy of ordinary memory would block the call.
+    pub fn suits_codec(&self, block: &HostBlock) -> bool {
+        block.is_of(&self.host) && (block.pinned || self.streams.is_single())
+    }
+
+    /// The units that every `stride`th tile packs into. `None` without memory that suits the codec.
     pub async fn measure(
         &self,
         raw: Unpacked<'_>,
@@ -77,7 +85,7 @@ impl Link {
         match raw {
             Unpacked::OnDevice(raw) => {
                 let units = self.host.allocate_result(4 * count)?;
-                if !units.pinned {
+                if !self.suits_codec(&units) {
                     return Ok(None);
                 }
                 let step = Step::Measure { stride };
@@ -100,7 +108,7 @@ impl Link {
         }
     }
 
-    /// Packs into `block`, which is new, pinned, and as large as `index` says.
+    /// Packs into `block`, which is new, suits the codec, and is as large as `index` says.
     pub async fn pack(
         &self,
         raw: Unpacked<'_>,

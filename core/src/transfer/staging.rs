@@ -35,6 +35,8 @@ struct State {
     regions: Slab<(Region, bool)>,
     reserved: u64,
     pinned: u64,
+    /// How many regions are being made ahead of need. Whoever finds no slot waits for those.
+    growing: u32,
     /// Slots that only their DMA still uses.
     draining: VecDeque<(NodeId, Fence)>,
     parked: Slab<Parked>,
@@ -77,7 +79,9 @@ impl Staging {
             if state.reclaim(&self.streams) {
                 continue;
             }
-            if state.reserved + self.slot_size <= self.budget {
+            if state.growing > 0 {
+                return Ok(Err(Stall::OtherThreads));
+            } else if state.reserved + self.slot_size <= self.budget {
                 state = self.grow(state)?;
             } else if !state.move_one_parked(&self.streams) {
                 let parked = state.parked.iter().find_map(|(_, parked)| match parked {
@@ -88,6 +92,18 @@ impl Staging {
                 return Ok(Err(next.map_or(Stall::OtherThreads, Stall::Fence)));
             }
         }
+    }
+
+    /// Adds a region if it has fewer bytes than `wanted`. Many threads can do so at once.
+    pub fn grow_towards(&self, wanted: u64) {
+        let mut state = self.state.lock();
+        if state.reserved >= wanted || state.reserved + self.slot_size > self.budget {
+            return;
+        }
+        state.growing += 1;
+        scopeguard::defer!(self.state.lock().growing -= 1);
+        // If a slot is really lacking, `take` fails.
+        drop(self.grow(state));
     }
 
     /// Pinning is slow, so the lock is let go meanwhile.

@@ -76,9 +76,9 @@ impl Link {
                     upload.direct(block)
                 }
                 Origin::Packed(packed)
-                    if packed.block.is_pinned_by(pinning)
-                        && let Some((job, bytes)) =
-                            packed.unpacking(input.start, room.part(0, len)) =>
+                    if self.suits_codec(&packed.block)
+                        && let Some((job, bytes)) = packed
+                            .unpacking(input.start + before, room.part(before, len - before)) =>
                 {
                     packed_size = Some(bytes);
                     upload.unpack(job, bytes, &packed.block)
@@ -204,7 +204,13 @@ impl Upload<'_> {
         let reserved = is_telling.then(|| link.staging.reserved());
         let shared = HotLock::new((progress, Pace::default()));
         let filling = Filling::new(&batch, &link.streams);
+        let wanted = last_chunks.min(left);
+        let is_short = has_choice && link.staging.reserved() < wanted;
         batch.run(|| {
+            // Otherwise one thread would pin slot after slot while all others wait for it.
+            if is_short {
+                link.staging.grow_towards(wanted);
+            }
             let mut bounce = Vec::new();
             while let Some((chunk, piece)) = filling.next_piece()? {
                 let part =
@@ -284,16 +290,27 @@ impl Upload<'_> {
         if self.must_wait_for_other_streams() {
             return Ok(());
         }
+        let link = self.link;
+        // The backend copies ordinary memory into its own, which no budget sees. So one piece is queued at a time.
+        let is_paced = !block.pinned && bytes > MIB;
+        let earlier = link.last_unpinned.lock().filter(|_| is_paced);
+        self.progress.stall = earlier.filter(|&it| !link.streams.query(it)).map(Stall::Fence);
+        if self.progress.stall.is_some() {
+            return Ok(());
+        }
         if let Step::Unpack { is_unused, .. } = &mut job.step {
             let mut uses = self.earlier_uses.iter().chain(self.progress.writes.iter());
             *is_unused = uses.all(|fence| self.link.streams.query(fence));
         }
-        self.progress.done = self.len;
+        self.progress.done += job.raw.size();
         // SAFETY: as in `queue_copy`.
         let unpack = |stream: &mut dyn Stream| unsafe { stream.run_codec(&job) };
-        self.progress
-            .queue(self.link, Label::copy("unpack", bytes), Some(block), true, unpack)
-            .check()
+        let work =
+            self.progress.queue(link, Label::copy("unpack", bytes), Some(block), true, unpack);
+        if is_paced {
+            *link.last_unpinned.lock() = Some(work.fence());
+        }
+        work.check()
     }
 
     /// The host does the waiting. On the upload stream, it would hold up every other upload.

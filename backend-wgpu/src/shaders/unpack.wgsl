@@ -1,0 +1,98 @@
+// Expands tiles from the scratch buffer.
+
+@group(0) @binding(0) var<storage, read_write> raw: array<u32>;
+@group(0) @binding(1) var<storage, read> scratch: array<u32>;
+
+// Memory is written in sectors of so many words, so neighbours write each other's. One word of padding
+// keeps them in different banks.
+const SECTOR = 8u;
+var<workgroup> sectors: array<u32, THREADS * (SECTOR + 1)>;
+var<workgroup> ranked: array<u32, RANKS>;
+
+// The two words that the next bit lies in or before, the word after them, and the bits that are used up.
+var<private> window: vec2<u32>;
+var<private> next_word: u32;
+var<private> used: u32;
+var<private> mask: vec2<u32>;
+
+fn byte_at(tile: u32, place: u32) -> u32 {
+    return (scratch[tile + place / 4] >> (place % 4 * 8)) & 0xff;
+}
+
+fn peek() -> u32 {
+    return (window.x >> used) | ((window.y << 1) << (31 - used));
+}
+
+fn skip(count: u32) {
+    used += count;
+    if used >= 32 {
+        used -= 32;
+        window = vec2(window.y, scratch[next_word]);
+        next_word++;
+    }
+}
+
+fn take(count: u32) -> u32 {
+    let value = peek() & low_bits(count);
+    skip(count);
+    return value;
+}
+
+fn next_element(is_coded: bool) -> u32 {
+    let is_present = (mask.x & 1) != 0;
+    mask = vec2((mask.x >> 1) | (mask.y << 31), mask.y >> 1);
+    if !is_present {
+        return 0u;
+    }
+    if !is_coded {
+        return take(job.bits);
+    }
+    let code = peek();
+    let ones = firstTrailingBit(~code | (1u << ESCAPE));
+    let rank = select(ones + 1, code & 3, ones < 2);
+    let exponent = select((code >> ESCAPE) & 0xff, ranked[min(rank, ESCAPE)], ones < ESCAPE);
+    skip(select(ESCAPE + 8, max(rank, 2u), ones < ESCAPE));
+    let mantissa = job.bits - 9;
+    let rest = take(mantissa + 1);
+    return ((((rest >> mantissa) << 8) | exponent) << mantissa) | (rest & low_bits(mantissa));
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let tile = INDEX_WORDS + (scratch[id.x] - scratch[0]) * (UNIT / 4);
+    if thread < RANKS {
+        ranked[thread] = byte_at(tile, thread);
+    }
+    let length = byte_at(tile, LENGTHS_START + thread);
+    let start = place_group(thread, length);
+    next_word = tile + start / 4 + 2;
+    window = vec2(scratch[next_word - 2], scratch[next_word - 1]);
+    used = start % 4 * 8;
+
+    let is_raw = length == group_size(id.x, thread);
+    mask = vec2(select(0u, 0xffffffffu, length > 0));
+    if length > 0 && !is_raw && byte_at(tile, RANKS) != 0 {
+        mask.x = take(32u);
+        if job.bits == 16 {
+            mask.y = take(32u);
+        }
+    }
+    let is_coded = !is_raw && job.has_exponents != 0;
+    for (var first = 0u; first < GROUP / 4; first += SECTOR) {
+        for (var index = 0u; index < SECTOR; index++) {
+            var word = next_element(is_coded);
+            if job.bits == 16 {
+                word |= next_element(is_coded) << 16;
+            }
+            sectors[thread * (SECTOR + 1) + index] = word;
+        }
+        workgroupBarrier();
+        for (var group = thread / SECTOR; group < THREADS; group += THREADS / SECTOR) {
+            let word = (id.x * TILE + group * GROUP) / 4 + first + thread % SECTOR;
+            if 4 * word < job.size {
+                raw[job.first + word] = sectors[group * (SECTOR + 1) + thread % SECTOR];
+            }
+        }
+        workgroupBarrier();
+    }
+}
