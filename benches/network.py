@@ -2,7 +2,7 @@
 
     python benches/network.py --minio PATH [--device cuda] [--size-mib 2048]
 
-It needs the Python package, and curl 7.75 or later. Each figure is the median of its runs.
+It needs Linux, the Python package, and curl 7.75 or later. Each figure is the median of its runs.
 """
 
 import argparse
@@ -25,6 +25,7 @@ import tensorferry
 
 MIB = 1 << 20
 LATENCY = 0.05
+OBJECT = "models/a.safetensors"
 USER, SECRET = "bench", "a-secret-of-the-benchmark"
 
 
@@ -55,8 +56,9 @@ def serve(listener: socket.socket, folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def minio(program: str, folder: Path) -> Iterator[str]:
-    (folder / "data/models").mkdir(parents=True)
+def minio(program: str, folder: Path, own_cores: int) -> Iterator[str]:
+    """With no cores of its own, the server shares all with its clients."""
+    (folder / "data/models").mkdir(parents=True, exist_ok=True)
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     url = f"http://{address}"
@@ -66,12 +68,16 @@ def minio(program: str, folder: Path) -> Iterator[str]:
     os.environ.update(MINIO_ROOT_USER=USER, MINIO_ROOT_PASSWORD=SECRET)
     os.environ.update(MINIO_UPDATE="off", MINIO_BROWSER="off")
     command = [program, "server", "--quiet", "--address", address, str(folder / "data")]
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[:own_cores] or cores)
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
         try:
+            os.sched_setaffinity(0, cores[own_cores:])
             time.sleep(3)
             yield url
         finally:
             server.kill()
+            os.sched_setaffinity(0, cores)
 
 
 def curl(url: str, size: int, request: int, at_once: int, *options: str) -> None:
@@ -97,6 +103,33 @@ def rate(size: int, runs: int, work: Callable[..., object], *arguments: object) 
     return size / statistics.median(times) / 1e9
 
 
+def load(url: str, device: tensorferry.Device, checksum: int) -> None:
+    if tensorferry.Checkpoint(url).load(device)["w1"].checksum() != checksum:
+        raise RuntimeError(f"{url} has loaded wrong")
+
+
+def with_latency(url: str, size: int, device: tensorferry.Device, checksum: int) -> None:
+    ours = rate(size, 3, load, url, device, checksum)
+    print(f"50 ms, a load: {ours:.2f} GB/s")
+    for what, alone in [
+        ("the same requests", rate(size, 1, load, f"{url}?alone", device, checksum)),
+        ("curl with 16 MiB", rate(size, 1, curl, url, size, 16 * MIB, 1)),
+    ]:
+        print(f"50 ms, one at a time, {what}: {alone:.3f} GB/s, ratio {ours / alone:.1f}")
+
+
+def from_minio(endpoint: str, size: int, device: tensorferry.Device, checksum: int) -> None:
+    signing = ["--aws-sigv4", "aws:amz:us-east-1:s3", "-u", f"{USER}:{SECRET}"]
+    signing += ["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
+    url = f"{endpoint}/{OBJECT}"
+    best, at_once = max(
+        (rate(size, 3, curl, url, size, -(-size // count), count, *signing), count)
+        for count in (2, 4, 8, 16, 32)
+    )
+    ours = rate(size, 5, load, f"s3://{OBJECT}", device, checksum)
+    print(f"  {at_once} of curl: {best:.2f} GB/s; a load: {ours:.2f} GB/s, ratio {ours / best:.2f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minio", required=True, help="the server's program")
@@ -107,42 +140,29 @@ def main() -> None:
     size = count * 32 * MIB
     listener = socket.create_server(("127.0.0.1", 0), backlog=256)
 
-    with tempfile.TemporaryDirectory() as name, minio(arguments.minio, Path(name)) as endpoint:
+    with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         fork = multiprocessing.get_context("fork")
         fork.Process(target=serve, args=(listener, folder), daemon=True).start()
         device = tensorferry.Device(arguments.device)
         noise = np.random.default_rng(0).integers(256, size=32 * MIB, dtype=np.uint8)
         tensors = {f"w{number}": device.upload(noise + number % 256) for number in range(count)}
-        expected = tensors["w1"].checksum()
-        saved = "s3://models/a.safetensors"
+        checksum = tensors["w1"].checksum()
         tensorferry.save(tensors, folder / "a.safetensors")
-        print(f"MinIO, saving: {rate(size, 1, tensorferry.save, tensors, saved):.2f} GB/s")
+        with minio(arguments.minio, folder, 0):
+            saving = rate(size, 1, tensorferry.save, tensors, f"s3://{OBJECT}")
+            print(f"MinIO, saving: {saving:.2f} GB/s")
         del tensors
 
-        def load(url: str) -> None:
-            if tensorferry.Checkpoint(url).load(device)["w1"].checksum() != expected:
-                raise RuntimeError(f"{url} has loaded wrong")
-
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/a.safetensors"
-        ours = rate(size, 3, load, url)
-        print(f"50 ms, a load: {ours:.2f} GB/s")
-        for what, alone in [
-            ("the same requests", rate(size, 1, load, f"{url}?alone")),
-            ("curl with 16 MiB", rate(size, 1, curl, url, size, 16 * MIB, 1)),
-        ]:
-            print(f"50 ms, one at a time, {what}: {alone:.3f} GB/s, ratio {ours / alone:.1f}")
-
-        signing = ["--aws-sigv4", "aws:amz:us-east-1:s3", "-u", f"{USER}:{SECRET}"]
-        signing += ["-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
-        url = f"{endpoint}/models/a.safetensors"
-        best, at_once = max(
-            (rate(size, 3, curl, url, size, -(-size // count), count, *signing), count)
-            for count in (2, 4, 8, 16, 32)
-        )
-        ours = rate(size, 5, load, saved)
-        print(f"MinIO, {at_once} of curl: {best:.2f} GB/s")
-        print(f"MinIO, a load: {ours:.2f} GB/s, ratio {ours / best:.2f}")
+        with_latency(url, size, device, checksum)
+        del device
+        cores = len(os.sched_getaffinity(0))
+        for own_cores in sorted({0, cores // 4, cores // 2}):
+            print(f"MinIO, with {own_cores} of {cores} cores to itself:")
+            with minio(arguments.minio, folder, own_cores) as endpoint:
+                # A device's threads keep the cores that they started on.
+                from_minio(endpoint, size, tensorferry.Device(arguments.device), checksum)
 
 
 if __name__ == "__main__":

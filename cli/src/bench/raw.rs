@@ -1,10 +1,11 @@
 //! The driver's own copies, through a backend's streams with nothing above them.
 
 use std::cell::RefCell;
+use std::sync::Arc;
 use std::task::Poll;
 
-use tensorferry::backend::{Allocator, HostAllocator, MemoryKind, Span, Stream};
-use tensorferry::{ComputeStream, Device, DeviceId, PlatformId, Result, TensorMut};
+use tensorferry::backend::{Allocator, Executor, HostAllocator, MemoryKind, Span, Stream};
+use tensorferry::{ComputeStream, Device, DeviceId, ErrorKind, PlatformId, Result, TensorMut};
 
 use super::Bench;
 use super::row::{Time, time};
@@ -51,25 +52,23 @@ impl RawLink {
         let id = same.map_or(device.id(), |card| card.id());
 
         let executor = pollster::block_on(registry.platform(id.platform())?.open(id.ordinal()))?;
-        let on_host = |allocator: &dyn Allocator| {
-            let span = allocator.allocate(size)?.span();
+        let filled = |span: Span| {
             // SAFETY: the memory is the host's, and new.
             fastrand::fill(unsafe { span.host_bytes_mut() });
-            Result::<_>::Ok(span)
+            span
         };
-        let ordinary = || on_host(&HostAllocator::new("ordinary"));
         let lane = || -> Result<_> {
-            let pinned = registry.allocator(id, MemoryKind::Pinned, &executor);
             Ok(Lane {
                 stream: RefCell::new(executor.create_copy_stream()?),
                 device: registry
                     .allocator(id, MemoryKind::Device, &executor)?
                     .allocate(size)?
                     .span(),
-                pinned: pinned.map_or_else(|_| ordinary(), |pinned| on_host(&*pinned))?,
+                pinned: filled(pinned(id, &executor, size)?),
             })
         };
-        Ok(Self { device: id, up: lane()?, down: lane()?, ordinary: [ordinary()?, ordinary()?] })
+        let ordinary = [filled(ordinary(size)?), filled(ordinary(size)?)];
+        Ok(Self { device: id, up: lane()?, down: lane()?, ordinary })
     }
 
     /// The time that copying all of the bytes takes in each of the `ways` at once, from or to
@@ -154,15 +153,24 @@ impl RawLink {
     }
 }
 
-/// In ordinary memory, if the device pins none.
+fn ordinary(size: u64) -> Result<Span> {
+    Ok(HostAllocator::new("ordinary").allocate(size)?.span())
+}
+
+/// Ordinary memory, if the device pins none.
+fn pinned(id: DeviceId, executor: &Arc<dyn Executor>, size: u64) -> Result<Span> {
+    let Ok(allocator) = tensorferry::registry().allocator(id, MemoryKind::Pinned, executor) else {
+        return ordinary(size);
+    };
+    match allocator.allocate(size) {
+        Err(error) if error.kind() == ErrorKind::Unsupported => ordinary(size),
+        region => Ok(region?.span()),
+    }
+}
+
 pub fn pinned_copy(device: &Device, bytes: &[u8]) -> Result<Span> {
     let size = bytes.len() as u64;
-    let span =
-        match tensorferry::registry().allocator(device.id(), MemoryKind::Pinned, device.executor())
-        {
-            Ok(pinned) => pinned.allocate(size)?.span(),
-            Err(_) => HostAllocator::new("ordinary").allocate(size)?.span(),
-        };
+    let span = pinned(device.id(), device.executor(), size)?;
     // SAFETY: the memory is the host's, and new.
     unsafe { span.host_bytes_mut()[..bytes.len()].copy_from_slice(bytes) };
     Ok(span.part(0, size))
