@@ -8,9 +8,8 @@ use super::lock::Mover;
 use super::storage::Storage;
 use crate::backend::Routine;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::HostBlock;
 use crate::pack::{self, Scheme, TILE, UNIT};
-use crate::residency::{Backup, Pack};
+use crate::residency::Backup;
 use crate::transfer::Unpacked;
 
 /// A tensor is measured in full only if about this many of its tiles shrink enough.
@@ -58,9 +57,7 @@ async fn pack(
         return Ok(None);
     }
     let block = allocate_in_task(mover, packed_size, claimant).await?.ok();
-    // Packed in ordinary memory, it takes less room, but crosses the link slower than it would raw.
-    let suits = |it: &Arc<HostBlock>| link.suits_codec(it) && (it.pinned || mover.pack == Pack::On);
-    let Some(block) = block.filter(suits) else { return Ok(None) };
+    let Some(block) = block.filter(|it| link.suits_codec(it)) else { return Ok(None) };
     Ok(Some(Backup::Packed(Arc::new(link.pack(raw, scheme, &index, block).await?))))
 }
 
