@@ -19,15 +19,15 @@ pub(super) struct AtomicFile {
     /// `None` while the file has no name at all, so that not even a kill leaves anything.
     temporary: Option<TempPath>,
     target: PathBuf,
-    /// The path that is being saved, after which temporary files are named.
-    save: PathBuf,
+    /// What its temporary name starts with.
+    stem: PathBuf,
 }
 
 /// A file that is on the disk, and has yet to take its name.
 pub(super) struct Finished {
     place: Place,
     target: PathBuf,
-    save: PathBuf,
+    stem: PathBuf,
 }
 
 enum Place {
@@ -37,21 +37,23 @@ enum Place {
 
 impl AtomicFile {
     pub fn create(target: &Path) -> io::Result<Self> {
-        Self::create_part(target, target, None)
+        Self::create_part(target, target, 0, None)
     }
 
     /// One of the files that saving `save` makes beside it. A new one gets these `permissions`.
+    /// Temporary names sort by `number`, since a set's entries follow the names of its shards.
     pub fn create_part(
         target: &Path,
         save: &Path,
+        number: usize,
         permissions: Option<Permissions>,
     ) -> io::Result<Self> {
         let target = std::path::absolute(target)?;
-        let save = std::path::absolute(save)?;
+        let stem = stem(&std::path::absolute(save)?, number);
         let permissions = permissions_of(&target)?.or(permissions);
         let (file, temporary) = match unnamed::create(folder_of(&target)) {
             Some(file) => (file, None),
-            None => create_named(&save).map(|(file, path)| (file, Some(path)))?,
+            None => create_named(&stem).map(|(file, path)| (file, Some(path)))?,
         };
         // Before the first byte, so that nobody reads the new who could not read the old.
         if let Some(permissions) = permissions {
@@ -62,21 +64,21 @@ impl AtomicFile {
             unflushed: 0,
             temporary,
             target,
-            save,
+            stem,
         })
     }
 
     pub fn finish(self) -> io::Result<Finished> {
-        let Self { file, temporary, target, save, .. } = self;
+        let Self { file, temporary, target, stem, .. } = self;
         let file = file.into_inner()?;
         // Otherwise a power cut could leave the new name on bytes that never reached the disk.
         file.sync_all()?;
         let place = match temporary {
             Some(path) => Place::Named(path),
-            None if are_descriptors_scarce(&file) => Place::Named(name(&file, &save)?),
+            None if are_descriptors_scarce(&file) => Place::Named(name(&file, &stem)?),
             None => Place::Unnamed(file),
         };
-        Ok(Finished { place, target, save })
+        Ok(Finished { place, target, stem })
     }
 }
 
@@ -115,7 +117,7 @@ impl Finished {
     /// Gives it a hidden name beside its target.
     pub fn named(self) -> io::Result<TempPath> {
         match self.place {
-            Place::Unnamed(file) => name(&file, &self.save),
+            Place::Unnamed(file) => name(&file, &self.stem),
             Place::Named(path) => Ok(path),
         }
     }
@@ -132,7 +134,7 @@ impl Finished {
 
 /// Puts a file in the place of `target`. It keeps its own name too, where files can have two.
 pub(super) fn link_or_rename(file: &Path, target: &Path, save: &Path) -> io::Result<()> {
-    match beside(save, |link| fs::hard_link(file, link)) {
+    match beside(&stem(save, 0), |link| fs::hard_link(file, link)) {
         Ok(((), link)) => replace(&link, target),
         Err(_) => replace(file, target),
     }
@@ -163,15 +165,19 @@ fn prefix(save: &Path) -> String {
     format!(".tensorferry-{:08x}-", crate::crc32c(name.as_encoded_bytes()))
 }
 
-fn name(file: &File, save: &Path) -> io::Result<TempPath> {
-    Ok(beside(save, |path| unnamed::link(file, path))?.1)
+fn stem(save: &Path, number: usize) -> PathBuf {
+    save.with_file_name(format!("{}{number:05}-", prefix(save)))
+}
+
+fn name(file: &File, stem: &Path) -> io::Result<TempPath> {
+    Ok(beside(stem, |path| unnamed::link(file, path))?.1)
 }
 
 fn replace(new: &Path, target: &Path) -> io::Result<()> {
     match fs::rename(new, target) {
         // Windows replaces an open file only on NTFS. Elsewhere it still lets one be renamed.
         Err(error) if cfg!(windows) && error.kind() == io::ErrorKind::PermissionDenied => {
-            let mut old = beside(target, |aside| fs::rename(target, aside))?.1;
+            let mut old = beside(&stem(target, 0), |aside| fs::rename(target, aside))?.1;
             fs::rename(new, target).inspect_err(|_| {
                 old.disable_cleanup(true);
                 drop(fs::rename(&old, target));
@@ -194,14 +200,14 @@ fn folder_of(target: &Path) -> &Path {
     target.parent().unwrap_or(target)
 }
 
-fn create_named(target: &Path) -> io::Result<(File, TempPath)> {
-    beside(target, |path| File::create_new(path))
+fn create_named(stem: &Path) -> io::Result<(File, TempPath)> {
+    beside(stem, |path| File::create_new(path))
 }
 
-/// Makes something under an unused name in the target's folder.
-fn beside<T>(target: &Path, make: impl FnMut(&Path) -> io::Result<T>) -> io::Result<(T, TempPath)> {
-    let made =
-        Builder::new().prefix(&prefix(target)).suffix(".part").make_in(folder_of(target), make);
+/// Makes something under an unused name that starts with `stem`.
+fn beside<T>(stem: &Path, make: impl FnMut(&Path) -> io::Result<T>) -> io::Result<(T, TempPath)> {
+    let prefix = stem.file_name().unwrap_or_default();
+    let made = Builder::new().prefix(prefix).suffix(".part").make_in(folder_of(stem), make);
     Ok(made?.into_parts())
 }
 
@@ -258,7 +264,7 @@ mod tests {
                 unflushed: 0,
                 temporary: Some(path),
                 target: target.clone(),
-                save: target.clone(),
+                stem: target.clone(),
             };
             atomic.write_all(b"new").unwrap();
             if commits {

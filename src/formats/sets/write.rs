@@ -43,7 +43,8 @@ pub async fn save(
 
     let mut files = Vec::new();
     for (shard, name) in shards.into_iter().zip(&names) {
-        let file = AtomicFile::create_part(&folder.join(name), path, permissions.clone());
+        let file =
+            AtomicFile::create_part(&folder.join(name), path, files.len(), permissions.clone());
         let mut file = file.map_err(io_failed)?;
         safetensors::write(shard, metadata, pump, &mut file).await?;
         files.push(file.finish().map_err(io_failed)?);
@@ -102,7 +103,7 @@ impl Commit<'_> {
     }
 
     fn write_index(&self, names: &[String], metadata: serde_json::Value) -> io::Result<()> {
-        let mut file = AtomicFile::create_part(self.index, self.path, self.permissions.clone())?;
+        let mut file = AtomicFile::create_part(self.index, self.path, 0, self.permissions.clone())?;
         file.write_all(index_json(&self.shard_of, names, metadata).as_bytes())?;
         file.finish()?.commit()
     }
