@@ -15,19 +15,21 @@ from safetensors.numpy import save_file
 FOLDER = Path(__file__).parent.parent / "examples" / "browser"
 MIB = 1 << 20
 
-# Notes the longest read, and can spoil a read that is not the first of its length.
-WATCH_READS = """const read = Blob.prototype.arrayBuffer, seen = new Set();
+# Notes the longest read, and can spoil one byte of the file in every read of it but the first.
+WATCH_READS = """const {arrayBuffer, slice} = Blob.prototype;
+Blob.prototype.slice = function (start, end) {
+  return Object.assign(slice.call(this, start, end), {start});
+};
 Blob.prototype.arrayBuffer = async function () {
   window.longestRead = Math.max(window.longestRead ?? 0, this.size);
-  const buffer = await read.call(this);
-  if (this.size === window.spoiledSize && seen.has(this.size)) new Uint8Array(buffer)[0] ^= 1;
-  if (this.size === window.spoiledSize) seen.add(this.size);
-  return buffer;
+  const bytes = new Uint8Array(await arrayBuffer.call(this)), at = window.spoiled - this.start;
+  if (at >= 0 && at < this.size && window.readsOfIt++ > 0) bytes[at] ^= 1;
+  return bytes.buffer;
 };"""
 
 
 def write_sample(path: Path) -> None:
-    """Its first tensor is read in pieces of 16 and 4 MiB."""
+    """Its first tensor takes several reads."""
     sizes = [20 * MIB, 0, 3, *[3 * MIB + 1] * 8]
     noise = np.random.default_rng(1).integers
     save_file({f"t{i}": noise(256, size=n, dtype=np.uint8) for i, n in enumerate(sizes)}, path)
@@ -71,7 +73,7 @@ async def check_refusals(page: Page, sample: Path) -> None:
     ]:
         verdict = await stream(page, file, budget)
         assert verdict.startswith("Failed") and cause in verdict, verdict
-    await page.evaluate("size => window.spoiledSize = size", 4 * MIB)
+    await page.evaluate("at => { window.spoiled = at; window.readsOfIt = 0; }", 17 * MIB)
     verdict = await stream(page, sample, "8 MiB")
     assert verdict == 'Failed: tensor "t0" differs from the file', verdict
 

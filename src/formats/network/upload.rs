@@ -27,7 +27,9 @@ const MAX_PARTS: u64 = 9_000;
 const PARTS_IN_FLIGHT: usize = 8;
 /// The slowest link that a save waits for, in bytes a second, at the usual timeout of 20 s.
 const SLOWEST_LINK: u64 = 640 << 10;
-/// How long a failed save waits for the server to discard its parts.
+/// How long a failed save waits for the parts that are on their way. One that lands after the abort may stay.
+const LANDING_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long it then waits for the server to discard its parts.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A place to save to.
@@ -166,7 +168,10 @@ impl Target {
 
     async fn wait_for_all_but(&mut self, count: usize) -> Result<()> {
         while self.in_flight.len() > count {
-            self.in_flight.pop_front().expect("it has more").await?;
+            // It stays in the list meanwhile, for an abort to wait for.
+            let sent = (&mut self.in_flight[0]).await;
+            self.in_flight.pop_front();
+            sent?;
         }
         Ok(())
     }
@@ -197,9 +202,10 @@ impl Target {
 
     /// Discards the parts of an upload that has not finished.
     async fn abort(&mut self) {
-        self.in_flight.clear();
+        let landing = futures_util::future::join_all(std::mem::take(&mut self.in_flight));
         let Some(multipart) = self.multipart.clone() else { return };
         let aborting = self.runtime.run(async move {
+            drop(tokio::time::timeout(LANDING_TIMEOUT, landing).await);
             let abort = async { multipart.lock().await.abort().await.map_err(explain) };
             tokio::time::timeout(ABORT_TIMEOUT, abort).await.map_err(io::Error::from)?
         });
