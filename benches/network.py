@@ -15,7 +15,6 @@ import socket
 import statistics
 import subprocess
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -30,18 +29,15 @@ USER, SECRET = "bench", "a-secret-of-the-benchmark"
 
 
 def serve(listener: socket.socket, folder: Path) -> None:
-    """With the query `alone`, it answers one request at a time."""
-    turn = threading.Lock()
-
     class Handler(http.server.BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
 
         def do_GET(self) -> None:
-            name, _, query = self.path[1:].partition("?")
+            name = self.path[1:]
             size = (folder / name).stat().st_size
             start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
             last = min(last, size - 1)
-            with turn if query else contextlib.nullcontext(), open(folder / name, "rb") as file:
+            with open(folder / name, "rb") as file:
                 time.sleep(LATENCY)
                 self.send_response_only(206)
                 self.send_header("ETag", '"1"')
@@ -108,14 +104,19 @@ def load(url: str, device: tensorferry.Device, checksum: int) -> None:
         raise RuntimeError(f"{url} has loaded wrong")
 
 
-def with_latency(url: str, size: int, device: tensorferry.Device, checksum: int) -> None:
-    ours = rate(size, 3, load, url, device, checksum)
-    print(f"50 ms, a load: {ours:.2f} GB/s")
-    for what, alone in [
-        ("the same requests", rate(size, 1, load, f"{url}?alone", device, checksum)),
-        ("curl with 16 MiB", rate(size, 1, curl, url, size, 16 * MIB, 1)),
-    ]:
-        print(f"50 ms, one at a time, {what}: {alone:.3f} GB/s, ratio {ours / alone:.1f}")
+def load_in_order(url: str, device: tensorferry.Device, checksum: int) -> None:
+    """As `tensorferry.torch.load_file` reads."""
+    checkpoint = tensorferry.Checkpoint(url)
+    entries = device._read_ahead([checkpoint[name] for name in checkpoint])
+    if {entry.name: entry.load(device) for entry in entries}["w1"].checksum() != checksum:
+        raise RuntimeError(f"{url} has loaded wrong")
+
+
+def compare(peer: str, theirs: float, url: str, size: int, *arguments: object) -> None:
+    print(f"  {peer}: {theirs:.2f} GB/s")
+    for work in (load, load_in_order):
+        ours = rate(size, 5, work, url, *arguments)
+        print(f"  {work.__name__}: {ours:.2f} GB/s, ratio {ours / theirs:.2f}")
 
 
 def from_minio(endpoint: str, size: int, device: tensorferry.Device, checksum: int) -> None:
@@ -126,8 +127,7 @@ def from_minio(endpoint: str, size: int, device: tensorferry.Device, checksum: i
         (rate(size, 3, curl, url, size, -(-size // count), count, *signing), count)
         for count in (2, 4, 8, 16, 32)
     )
-    ours = rate(size, 5, load, f"s3://{OBJECT}", device, checksum)
-    print(f"  {at_once} of curl: {best:.2f} GB/s; a load: {ours:.2f} GB/s, ratio {ours / best:.2f}")
+    compare(f"{at_once} of curl", best, f"s3://{OBJECT}", size, device, checksum)
 
 
 def main() -> None:
@@ -155,7 +155,9 @@ def main() -> None:
         del tensors
 
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/a.safetensors"
-        with_latency(url, size, device, checksum)
+        print("A web server with 50 ms of latency:")
+        alone = rate(size, 1, curl, url, size, 16 * MIB, 1)
+        compare("curl, 16 MiB at a time", alone, url, size, device, checksum)
         del device
         cores = len(os.sched_getaffinity(0))
         for own_cores in sorted({0, cores // 4, cores // 2}):

@@ -1,5 +1,6 @@
 //! How a tensor's little-endian, row-major bytes are had.
 
+use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -31,7 +32,7 @@ pub(super) enum Reach {
     Reader,
 }
 
-pub(super) trait Buffered: MaybeSend + MaybeSync + 'static {
+pub(super) trait Buffered: Any + MaybeSend + MaybeSync {
     /// A cursor that is asked for nothing past `end`, which may lie past the content.
     fn cursor(self: Arc<Self>, end: u64) -> Box<dyn Cursor>;
 

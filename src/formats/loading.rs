@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use futures_lite::future::yield_now;
 
 use tensorferry_core::__private::{
-    reserve, reserve_to_widen, staging_budget, write_first, write_widened,
+    reserve, reserve_to_widen, staging_budget, write_part, write_widened,
 };
 
 use super::Entry;
@@ -18,8 +18,25 @@ use super::progress::Meter;
 use super::read_ahead::read_ahead;
 use crate::{Device, Error, ErrorKind, KIB, ReadAt, Result, Tensor, TensorMut};
 
-/// Loads the entries in order: small neighbours as a group, and each large one by itself.
 pub(super) async fn load(
+    device: &Device,
+    entries: &[Entry],
+    meter: &mut Meter<'_>,
+) -> Result<Vec<Tensor>> {
+    #[cfg(all(feature = "object-store", not(target_family = "wasm")))]
+    let streamed = super::network::streaming::load(device, entries, meter).await?;
+    #[cfg(not(all(feature = "object-store", not(target_family = "wasm"))))]
+    let streamed = None;
+    let tensors = match streamed {
+        Some(tensors) => tensors,
+        None => load_in_order(device, entries, meter).await?,
+    };
+    tensors.iter().zip(entries).for_each(|(tensor, entry)| tensor.set_name(&entry.name));
+    Ok(tensors)
+}
+
+/// Loads small neighbours as a group, and each large one by itself.
+async fn load_in_order(
     device: &Device,
     entries: &[Entry],
     meter: &mut Meter<'_>,
@@ -42,7 +59,6 @@ pub(super) async fn load(
             yield_now().await;
         }
     }
-    tensors.iter().zip(entries).for_each(|(tensor, entry)| tensor.set_name(&entry.name));
     Ok(tensors)
 }
 
@@ -120,7 +136,7 @@ pub(super) async fn load_into(entry: &Entry, target: &mut TensorMut) -> Result<(
         let message = format!("its {size} bytes do not fit in {target:?}");
         return Err(entry.blame(Error::new(ErrorKind::OutOfBounds, message)));
     } else if entry.content.reach() == Reach::Local {
-        return write_first(target, size, entry).await;
+        return write_part(target, 0, size, entry).await;
     }
     let entry = &read_ahead(std::slice::from_ref(entry), staging_budget(target.device()))[0];
     let written = write_pieces(entry, target, &mut Vec::new(), &mut Meter::new(size, |_| {})).await;
@@ -182,7 +198,7 @@ async fn load_group(
 }
 
 /// Neighbours in one content are one read.
-fn are_read_together(first: &Entry, second: &Entry) -> bool {
+pub(super) fn are_read_together(first: &Entry, second: &Entry) -> bool {
     let (Content::Buffered(a), Content::Buffered(b)) = (&first.content, &second.content) else {
         return false;
     };

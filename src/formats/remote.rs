@@ -1,5 +1,6 @@
 //! A file that is fetched in ranges.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -65,6 +66,13 @@ pub(super) fn blocking(
     let file = Arc::new(Remote { len, reader, reach: Reach::Store });
     let parts = ForkSafeMutex::new([(0, head)].into());
     Arc::new(Fetched { file, parts, missed: Default::default() }).blob(name, len)
+}
+
+/// The reader of `content`, if that is a file's bytes as they are.
+#[allow(dead_code, reason = "a build may have no store")]
+pub(super) fn reader_of<R: RangeReader>(content: &Content) -> Option<&R> {
+    let Content::Buffered(content) = content else { return None };
+    (&**content as &dyn Any).downcast_ref::<Remote<R>>().map(|remote| &remote.reader)
 }
 
 /// Runs the futures, up to `most` at a time, until one fails. The results are in their order.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use serde_json::json;
-use tensorferry::{Checkpoint, CheckpointWriter, DType, ErrorKind, MIB};
+use tensorferry::{Checkpoint, CheckpointWriter, DType, ErrorKind, MIB, Options};
 
 use crate::recognition::in_every_format;
 use crate::samples::*;
@@ -71,6 +71,65 @@ fn attaching_reads_nothing_until_a_tensor_is_used() {
 }
 
 #[test]
+fn a_load_asks_for_each_chosen_byte_once_in_a_few_long_requests() {
+    let sizes = [0, 1, 3 * MIB + 1, 7, 0, 20 * MIB + 2, 4096, MIB, 513 << 10, 0];
+    let named = |(number, &size)| member(&format!("t{number:03}"), DType::U8, &[size]);
+    let members: Vec<_> =
+        sizes.iter().chain(&[999; 200]).chain(&[0]).enumerate().map(named).collect();
+    let server = Server::with(&[("a", &safetensors(&members))]);
+    let whole = Checkpoint::open(server.url("a")).unwrap();
+    for (budget, left_out) in [(64 * MIB, ""), (8 * MIB, ""), (8 * MIB, "t007"), (MIB, "t005")] {
+        let chosen = whole.entries().iter().filter(|it| it.name() != left_out);
+        let checkpoint = whole.with_entries(chosen.cloned()).unwrap();
+        let options = Options::new().device("cpu").budget(budget).staging_budget(budget);
+        let device = tensorferry::open(options).wait().unwrap();
+        server.requests();
+        let mut done = Vec::new();
+        let tensors =
+            checkpoint.load_with_progress(&device, |it| done.push(it.done)).wait().unwrap();
+        for member in members.iter().filter(|it| it.name != left_out) {
+            assert_holds(&tensors[&member.name], &member.bytes);
+        }
+        assert!(done.is_sorted() && done.last() == Some(&checkpoint.byte_len()), "{done:?}");
+        let lengths: Vec<_> =
+            server.requests().into_iter().map(|it| it.range.unwrap().len()).collect();
+        assert_eq!(lengths.iter().sum::<usize>() as u64, checkpoint.byte_len());
+        assert!((8..=17).contains(&lengths.len()), "{lengths:?}");
+    }
+}
+
+#[test]
+fn a_long_answer_may_break_off_often_if_it_gets_on() {
+    let members = [member("a", DType::U8, &[8 * MIB])];
+    let server = Server::with(&[("a", &safetensors(&members))]);
+    let checkpoint = |cut| {
+        server.spoil(|_, answer| answer.headers.retain(|name, _| *name != "etag"));
+        let checkpoint = Checkpoint::open(server.url("a")).unwrap();
+        server.spoil(move |_, answer| {
+            answer.headers.remove("etag");
+            answer.cut = Some(cut);
+        });
+        checkpoint
+    };
+    // It is written 4 KiB at a time.
+    let options = Options::new().device("cpu").staging_budget(64 << 10);
+    let device = tensorferry::open(options).wait().unwrap();
+    assert_holds(&checkpoint(50_000).load(&device).wait().unwrap()["a"], &members[0].bytes);
+    assert_fails(checkpoint(500).load(&device).wait(), ErrorKind::Io, &["tensor \"a\""]);
+}
+
+#[test]
+fn an_answer_that_is_not_the_range_that_it_names_is_an_error() {
+    for change in [-1, 1, 1 << 20] {
+        let (server, url) = serving_large();
+        let checkpoint = Checkpoint::open(url).unwrap();
+        server.spoil(move |_, it| it.body.resize(it.body.len().saturating_add_signed(change), 0));
+        assert_fails(checkpoint.load(&cpu(MIB)).wait(), ErrorKind::Io, &["not as long"]);
+        assert_fails(read(&checkpoint.entries()[0]), ErrorKind::Io, &["not as long"]);
+    }
+}
+
+#[test]
 fn a_caller_may_be_inside_a_runtime() {
     let (_server, url) = serving_large();
     let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
@@ -113,8 +172,7 @@ fn a_busy_server_and_a_cut_connection_are_tried_again() {
         });
         let checkpoint = Checkpoint::open(url).unwrap();
         assert_eq!(checkpoint.warnings().iter().any(|it| it.contains("no ETag")), !has_tags);
-        let tensors = checkpoint.load(&cpu(MIB)).wait().unwrap();
-        large().iter().for_each(|it| assert_holds(&tensors[&it.name], &it.bytes));
+        assert_has(&checkpoint, &large());
     }
 }
 
@@ -138,6 +196,7 @@ fn an_object_that_changes_during_a_load_is_an_error() {
         checkpoint.entries()[0].rows(..1).unwrap().checksum().wait().unwrap();
         let words = ["a.safetensors", "changed after it was opened"];
         assert_fails(checkpoint.load(&cpu(MIB)).wait(), ErrorKind::Io, &words);
+        assert_fails(read(&checkpoint.entries()[1]), ErrorKind::Io, &words);
     }
 }
 

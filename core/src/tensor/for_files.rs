@@ -119,10 +119,15 @@ pub fn copy_bytes<'a>(
     target.copy_to_offset(checked.map(|()| offset), source)
 }
 
-/// As [`TensorMut::write_from`], for the first `len` bytes.
-pub async fn write_first(tensor: &mut TensorMut, len: u64, source: &dyn ReadAt) -> Result<()> {
-    tensor.0.layout().check_range(0, len)?;
-    ops::write(tensor.0.0.storage(), 0, len, Input::source(source)).await
+/// As [`TensorMut::write_from`], for the `len` bytes from `offset` on.
+pub async fn write_part(
+    tensor: &mut TensorMut,
+    offset: u64,
+    len: u64,
+    source: &dyn ReadAt,
+) -> Result<()> {
+    tensor.0.layout().check_range(offset, len)?;
+    ops::write(tensor.0.0.storage(), offset, len, Input::source(source)).await
 }
 
 /// Refuses a tree that is deeper than the limit.

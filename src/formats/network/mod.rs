@@ -1,6 +1,8 @@
 //! Object stores and the Hugging Face hub, through their own clients.
 
 #[cfg(feature = "object-store")]
+mod body;
+#[cfg(feature = "object-store")]
 mod connection;
 #[cfg(feature = "hub")]
 pub(super) mod hub;
@@ -9,6 +11,8 @@ mod object;
 mod runtime;
 #[cfg(feature = "object-store")]
 mod store;
+#[cfg(feature = "object-store")]
+pub(super) mod streaming;
 #[cfg(feature = "object-store")]
 mod upload;
 

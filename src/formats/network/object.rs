@@ -17,12 +17,10 @@ use crate::{ByteSize, Error, ErrorKind, KIB, MIB, Result};
 const HEAD: u64 = 64 * KIB;
 /// What is kept in memory if a server gives only whole files.
 const MAX_WHOLE: u64 = 256 * MIB;
-/// `object_store` resumes a body only if it has an ETag. One without is asked for so many times.
-const ATTEMPTS: u32 = 4;
 
 #[derive(Clone)]
 pub(super) struct Object {
-    runtime: Runtime,
+    pub runtime: Runtime,
     address: Address,
     meta: ObjectMeta,
     /// Its first bytes, unless the server ignores ranges.
@@ -101,32 +99,46 @@ impl Object {
         self.meta.e_tag.clone().or(modified.map(|time| time.to_string()))
     }
 
-    async fn get(&self, range: Option<Range<u64>>) -> Result<Vec<u8>> {
+    /// `object_store` resumes an answer that breaks off only if it has an ETag.
+    pub fn attempts(&self) -> u32 {
+        if self.meta.e_tag.is_some() { 1 } else { 4 }
+    }
+
+    pub async fn request(&self, range: Option<Range<u64>>) -> Result<GetResult> {
         let Self { address: Address { store, key }, meta, .. } = self;
-        let changed = || Error::new(ErrorKind::Io, "the object changed after it was opened");
         // A weak ETag matches nothing, not even itself.
         let strong = meta.e_tag.clone().filter(|tag| !tag.starts_with("W/"));
         let options = GetOptions::new().with_range(range).with_if_match(strong);
-        let mut attempts = if meta.e_tag.is_some() { 1 } else { ATTEMPTS };
+        let answer = store.get_opts(key, options).await.map_err(explain_read)?;
+        // Not every server heeds the condition. Mirrors may differ in their times.
+        let now = &answer.meta;
+        let is_as_old = meta.e_tag.is_some() || now.last_modified == meta.last_modified;
+        let is_same = now.e_tag == meta.e_tag && now.size == meta.size && is_as_old;
+        if is_same { Ok(answer) } else { Err(changed()) }
+    }
+
+    async fn get(&self, range: Option<Range<u64>>) -> Result<Vec<u8>> {
+        let mut attempts = self.attempts();
         loop {
-            let explain = |error| match status_of(&error) {
-                Some(412 | 416) => changed(),
-                _ => explain(error),
-            };
-            let answer = store.get_opts(key, options.clone()).await.map_err(explain)?;
-            // Not every server heeds the condition. Mirrors may differ in their times.
-            let now = &answer.meta;
-            let is_as_old = meta.e_tag.is_some() || now.last_modified == meta.last_modified;
-            if now.e_tag != meta.e_tag || now.size != meta.size || !is_as_old {
-                return Err(changed());
-            }
             attempts -= 1;
-            match body(answer).await? {
+            match body(self.request(range.clone()).await?).await? {
                 Err(_) if attempts > 0 => {}
-                bytes => return bytes.map_err(explain),
+                bytes => return bytes.map_err(explain_read),
             }
         }
     }
+}
+
+fn changed() -> Error {
+    Error::new(ErrorKind::Io, "the object changed after it was opened")
+}
+
+pub fn wrong_length() -> Error {
+    Error::new(ErrorKind::Io, "the server's answer is not as long as the range that it names")
+}
+
+pub fn explain_read(error: object_store::Error) -> Error {
+    if matches!(status_of(&error), Some(412 | 416)) { changed() } else { explain(error) }
 }
 
 /// The inner error is the connection's.
@@ -143,10 +155,7 @@ async fn body(answer: GetResult) -> Result<object_store::Result<Vec<u8>>> {
             Err(error) => return Ok(Err(error)),
         }
     }
-    Err(Error::new(
-        ErrorKind::Io,
-        format!("the server's answer lacks the {len} bytes it announced"),
-    ))
+    Err(wrong_length())
 }
 
 impl RangeReader for Object {

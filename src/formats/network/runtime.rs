@@ -13,8 +13,8 @@ use tokio::task::coop::unconstrained;
 use crate::formats::io_failed;
 use crate::{Error, ErrorKind, Result};
 
-/// A thread decrypts about a gigabyte a second.
-const MAX_THREADS: usize = 8;
+/// A thread decrypts, or receives and writes, about a gigabyte a second.
+const MAX_THREADS: usize = 16;
 
 /// Its threads end with its last handle.
 #[derive(Clone)]
