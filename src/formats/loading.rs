@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use futures_lite::future::yield_now;
 
 use tensorferry_core::__private::{
-    reserve, reserve_to_widen, staging_budget, write_part, write_widened,
+    reserve, reserve_if_free, staging_budget, write_part, write_widened,
 };
 
 use super::Entry;
@@ -24,13 +24,10 @@ pub(super) async fn load(
     meter: &mut Meter<'_>,
 ) -> Result<Vec<Tensor>> {
     #[cfg(all(feature = "object-store", not(target_family = "wasm")))]
-    let streamed = super::network::streaming::load(device, entries, meter).await?;
+    let mut tensors = super::network::streaming::load_leading(device, entries, meter).await?;
     #[cfg(not(all(feature = "object-store", not(target_family = "wasm"))))]
-    let streamed = None;
-    let tensors = match streamed {
-        Some(tensors) => tensors,
-        None => load_in_order(device, entries, meter).await?,
-    };
+    let mut tensors = Vec::new();
+    tensors.extend(load_in_order(device, &entries[tensors.len()..], meter).await?);
     tensors.iter().zip(entries).for_each(|(tensor, entry)| tensor.set_name(&entry.name));
     Ok(tensors)
 }
@@ -109,8 +106,9 @@ async fn load_widened(
     buffer: &mut Vec<u8>,
     meter: &mut Meter<'_>,
 ) -> Result<Option<Tensor>> {
-    let Some(narrow) = entry.before_widening() else { return Ok(None) };
-    let Some(mut tensor) = reserve_to_widen(device, entry.dtype, &entry.shape).await else {
+    let narrow = entry.before_widening().filter(|_| device.capabilities().strided_copies);
+    let Some(narrow) = narrow else { return Ok(None) };
+    let Some(mut tensor) = reserve_if_free(device, entry.dtype, &entry.shape).await else {
         return Ok(None);
     };
     if let Content::Direct(source) = &narrow.content {

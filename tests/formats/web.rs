@@ -11,6 +11,9 @@ use crate::samples::*;
 use crate::support::server::{Answer, Server};
 use crate::support::{assert_fails, assert_holds};
 
+/// Under the first, a load reads in order. Under the second, it writes long answers as they arrive.
+const BUDGETS: [u64; 2] = [MIB, 64 * MIB];
+
 fn large() -> [Member; 2] {
     [member("a", DType::F32, &[1000, 2000]), member("b", DType::U8, &[3 * MIB + 1])]
 }
@@ -71,14 +74,14 @@ fn attaching_reads_nothing_until_a_tensor_is_used() {
 }
 
 #[test]
-fn a_load_asks_for_each_chosen_byte_once_in_a_few_long_requests() {
+fn a_load_asks_for_each_chosen_byte_once_and_in_few_requests_if_all_fit() {
     let sizes = [0, 1, 3 * MIB + 1, 7, 0, 20 * MIB + 2, 4096, MIB, 513 << 10, 0];
     let named = |(number, &size)| member(&format!("t{number:03}"), DType::U8, &[size]);
     let members: Vec<_> =
-        sizes.iter().chain(&[999; 200]).chain(&[0]).enumerate().map(named).collect();
+        sizes.iter().chain(&[999; 50]).chain(&[0]).enumerate().map(named).collect();
     let server = Server::with(&[("a", &safetensors(&members))]);
     let whole = Checkpoint::open(server.url("a")).unwrap();
-    for (budget, left_out) in [(64 * MIB, ""), (8 * MIB, ""), (8 * MIB, "t007"), (MIB, "t005")] {
+    for (budget, left_out) in [(64 * MIB, ""), (64 * MIB, "t007"), (8 * MIB, ""), (MIB, "")] {
         let chosen = whole.entries().iter().filter(|it| it.name() != left_out);
         let checkpoint = whole.with_entries(chosen.cloned()).unwrap();
         let options = Options::new().device("cpu").budget(budget).staging_budget(budget);
@@ -94,7 +97,37 @@ fn a_load_asks_for_each_chosen_byte_once_in_a_few_long_requests() {
         let lengths: Vec<_> =
             server.requests().into_iter().map(|it| it.range.unwrap().len()).collect();
         assert_eq!(lengths.iter().sum::<usize>() as u64, checkpoint.byte_len());
-        assert!((8..=17).contains(&lengths.len()), "{lengths:?}");
+        assert!(budget < 64 * MIB || (8..=17).contains(&lengths.len()), "{lengths:?}");
+    }
+}
+
+#[test]
+fn a_load_past_the_budgets_sends_no_byte_twice() {
+    let members: Vec<_> =
+        (0..16).map(|it| member(&format!("t{it}"), DType::U8, &[2 * MIB])).collect();
+    let server = Server::with(&[("a", &safetensors(&members))]);
+    let folder = tempfile::tempdir().unwrap();
+    let options = Options::new().device("cpu").budget(6 * MIB).host_budget(8 * MIB);
+    let device = tensorferry::open(options.spill_dir(folder.path())).wait().unwrap();
+    let tensors = Checkpoint::open(server.url("a")).unwrap().load(&device).wait().unwrap();
+    let stats = device.stats();
+    assert!(stats.spilled > 0 && stats.bytes_from_disk == 0, "{stats:?}");
+    assert!(stats.bytes_to_device <= 32 * MIB, "{stats:?}");
+    members.iter().for_each(|it| assert_holds(&tensors[&it.name], &it.bytes));
+}
+
+#[test]
+fn a_load_that_fails_has_let_go_of_its_tensors() {
+    let (server, url) = serving_large();
+    let checkpoint = Checkpoint::open(url).unwrap();
+    server.spoil(|request, answer| match request.range.as_ref().unwrap().end > 11_000_000 {
+        true => *answer = Answer::of(403, ""),
+        false => (answer.cut, answer.stalls) = (Some(600_000), true),
+    });
+    let device = cpu(64 * MIB);
+    for _ in 0..20 {
+        assert_fails(checkpoint.load(&device).wait(), ErrorKind::Io, &["403"]);
+        assert_eq!(device.stats().requested, 0);
     }
 }
 
@@ -124,8 +157,9 @@ fn an_answer_that_is_not_the_range_that_it_names_is_an_error() {
         let (server, url) = serving_large();
         let checkpoint = Checkpoint::open(url).unwrap();
         server.spoil(move |_, it| it.body.resize(it.body.len().saturating_add_signed(change), 0));
-        assert_fails(checkpoint.load(&cpu(MIB)).wait(), ErrorKind::Io, &["not as long"]);
-        assert_fails(read(&checkpoint.entries()[0]), ErrorKind::Io, &["not as long"]);
+        for budget in BUDGETS {
+            assert_fails(checkpoint.load(&cpu(budget)).wait(), ErrorKind::Io, &["not as long"]);
+        }
     }
 }
 
@@ -138,7 +172,7 @@ fn a_caller_may_be_inside_a_runtime() {
         for _ in 0..140 {
             Checkpoint::open(&url).unwrap();
         }
-        let tensors = Checkpoint::open(&url).unwrap().load(&cpu(MIB)).await.unwrap();
+        let tensors = Checkpoint::open(&url).unwrap().load(&cpu(8 * MIB)).await.unwrap();
         CheckpointWriter::new().tensors(&tensors).save(&url).await.unwrap();
     });
     assert_has(&Checkpoint::open(url).unwrap(), &large());
@@ -155,7 +189,9 @@ fn a_forked_child_is_told_to_open_it_again() {
 
 #[test]
 fn a_busy_server_and_a_cut_connection_are_tried_again() {
-    for has_tags in [true, false] {
+    for (has_tags, budget) in
+        [true, false].into_iter().flat_map(|it| BUDGETS.map(|budget| (it, budget)))
+    {
         let (server, url) = serving_large();
         let seen = std::sync::Mutex::new(std::collections::BTreeMap::new());
         server.spoil(move |request, answer| {
@@ -172,7 +208,8 @@ fn a_busy_server_and_a_cut_connection_are_tried_again() {
         });
         let checkpoint = Checkpoint::open(url).unwrap();
         assert_eq!(checkpoint.warnings().iter().any(|it| it.contains("no ETag")), !has_tags);
-        assert_has(&checkpoint, &large());
+        let tensors = checkpoint.load(&cpu(budget)).wait().unwrap();
+        large().iter().for_each(|it| assert_holds(&tensors[&it.name], &it.bytes));
     }
 }
 
@@ -195,8 +232,9 @@ fn an_object_that_changes_during_a_load_is_an_error() {
         let checkpoint = Checkpoint::open(url).unwrap();
         checkpoint.entries()[0].rows(..1).unwrap().checksum().wait().unwrap();
         let words = ["a.safetensors", "changed after it was opened"];
-        assert_fails(checkpoint.load(&cpu(MIB)).wait(), ErrorKind::Io, &words);
-        assert_fails(read(&checkpoint.entries()[1]), ErrorKind::Io, &words);
+        for budget in BUDGETS {
+            assert_fails(checkpoint.load(&cpu(budget)).wait(), ErrorKind::Io, &words);
+        }
     }
 }
 

@@ -49,15 +49,14 @@ pub async fn reserve(device: &Device, dtype: DType, shape: impl IntoShape) -> Re
     Ok(TensorMut(Tensor::new(value)))
 }
 
-/// As [`reserve`], if the device has room for it now, and casts.
-pub async fn reserve_to_widen(device: &Device, dtype: DType, shape: &Shape) -> Option<TensorMut> {
+/// As [`reserve`], if the device has room for it now.
+pub async fn reserve_if_free(device: &Device, dtype: DType, shape: &Shape) -> Option<TensorMut> {
     let value = Value::blank(device.clone(), Layout::of(dtype, shape.clone()));
-    let is_placed =
-        device.capabilities().strided_copies && mover::place_if_free(value.storage()).await;
+    let is_placed = value.layout.size() == 0 || mover::place_if_free(value.storage()).await;
     is_placed.then(|| TensorMut(Tensor::new(value)))
 }
 
-/// Writes `elements` of such a tensor from `source`, which has them as `narrow` from `offset` on.
+/// Writes `elements` of such a tensor, on a device that casts, from `source`, which has them as `narrow` from `offset` on.
 /// This evicts nothing.
 pub async fn write_widened(
     tensor: &mut TensorMut,

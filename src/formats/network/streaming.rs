@@ -1,7 +1,8 @@
 //! Loads entries that lie in stores as they are, with long requests that are written as they arrive.
 //!
 //! Unlike reading ahead, that needs no order. So a request may be far longer than the memory that it
-//! takes, and the latency and the server's work for it are paid seldom.
+//! takes, and the latency and the server's work for it are paid seldom. The tensors are
+//! written in turns, which would thrash any that had no room on the device.
 
 use std::future::poll_fn;
 use std::ops::Range;
@@ -9,10 +10,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use async_lock::Mutex;
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use futures_util::task::AtomicWaker;
-use tensorferry_core::__private::{reserve, staging_budget, write_part};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use tensorferry_core::__private::{Process, reserve_if_free, staging_budget, write_part};
 
 use super::body::Body;
 use super::object::Object;
@@ -29,13 +29,33 @@ const SHARE: u64 = 8 * MIB;
 const LONGEST_REQUEST: u64 = 64 * MIB;
 /// What is written at once is still in the cache of the core that received it.
 const LARGEST_CHUNK: u64 = 512 * KIB;
+/// Tensors that are smaller on average load faster in groups.
+const LEAST_MEAN_SIZE: u64 = 256 * KIB;
 
 /// Bytes of one entry, by its number.
 type Chunk = (usize, Range<u64>);
 
 struct Target {
     entry: Entry,
-    tensor: Mutex<TensorMut>,
+    /// `None` once the load has ended.
+    tensor: Mutex<Option<TensorMut>>,
+}
+
+struct Targets(Vec<Arc<Target>>, Process);
+
+impl Targets {
+    /// It waits for the writes that have begun. In a forked child those never end.
+    fn take(&mut self) -> Vec<TensorMut> {
+        let own = self.0.drain(..).filter(|_| self.1.is_current());
+        own.filter_map(|target| target.tensor.lock_blocking().take()).collect()
+    }
+}
+
+impl Drop for Targets {
+    /// A request that is stopped ends a little later, and the caller may need the room at once.
+    fn drop(&mut self) {
+        self.take();
+    }
 }
 
 /// Counts written bytes for the caller's thread, which alone may call the meter.
@@ -45,50 +65,54 @@ struct Written {
     caller: AtomicWaker,
 }
 
-/// `None` if an entry is not a range of an object.
-pub async fn load(
+/// Loads the first entries, as far as they are ranges of objects and find room on the device.
+pub async fn load_leading(
     device: &Device,
     entries: &[Entry],
     meter: &mut Meter<'_>,
-) -> Result<Option<Vec<Tensor>>> {
-    let objects = entries.iter().map(|entry| reader_of::<Object>(&entry.content));
-    let Some(objects) = objects.collect::<Option<Vec<_>>>() else { return Ok(None) };
+) -> Result<Vec<Tensor>> {
+    let size_of = |entries: &[Entry]| entries.iter().map(Entry::byte_len).sum::<u64>();
+    let objects: Vec<_> = entries.iter().map_while(|it| reader_of::<Object>(&it.content)).collect();
+    let entries = &entries[..objects.len()];
+    if size_of(entries) < LEAST_MEAN_SIZE * entries.len() as u64 {
+        return Ok(Vec::new());
+    }
+    let mut targets = Targets(Vec::new(), Process::current());
+    for entry in entries {
+        let tensor = reserve_if_free(device, entry.dtype, &entry.shape).await;
+        if tensor.is_none() {
+            break;
+        }
+        targets.0.push(Arc::new(Target { entry: entry.clone(), tensor: tensor.into() }));
+    }
+    let entries = &entries[..targets.0.len()];
+
     let budget = staging_budget(device);
     let at_once = (budget / SHARE).clamp(LEAST_AT_ONCE, MAX_REQUESTS as u64);
     let chunk = LARGEST_CHUNK.min(1 << (budget / at_once).ilog2());
-    let total: u64 = entries.iter().map(Entry::byte_len).sum();
-    let mut waiting =
-        requests(entries, chunk, total.div_ceil(at_once).clamp(LARGEST_CHUNK, LONGEST_REQUEST));
-
+    let size = size_of(entries).div_ceil(at_once).clamp(LARGEST_CHUNK, LONGEST_REQUEST);
     let written = Arc::new(Written::default());
-    let mut targets = Vec::with_capacity(entries.len());
-    let mut running = FuturesUnordered::new();
-    loop {
-        while running.len() < at_once as usize
-            && let Some(chunks) = waiting.next()
-        {
-            let [first, last] = [chunks[0].0, chunks[chunks.len() - 1].0];
-            place(device, &entries[..=last], &mut targets).await?;
-            let chunks = chunks.into_iter().map(|(at, range)| (targets[at].clone(), range));
-            let filling = fill(objects[first].clone(), chunks.collect(), written.clone());
-            running.push(objects[first].runtime.run(filling));
-        }
-        let ended = poll_fn(|cx| {
-            written.caller.register(cx.waker());
-            let ended = running.poll_next_unpin(cx);
-            meter.advance(written.bytes.swap(0, Ordering::Relaxed));
-            ended
-        });
-        let Some(outcome) = ended.await else { break };
-        outcome?;
-    }
-    place(device, entries, &mut targets).await?;
-    let filled = targets.into_iter().map(|it| Arc::into_inner(it).expect("all have ended"));
-    Ok(Some(filled.map(|target| target.tensor.into_inner().freeze()).collect()))
+    let start = |chunks: Vec<Chunk>| {
+        let object = objects[chunks[0].0];
+        let chunks = chunks.into_iter().map(|(number, range)| (targets.0[number].clone(), range));
+        object.runtime.run(fill(object.clone(), chunks.collect(), written.clone()))
+    };
+    let running = stream::iter(requests(entries, chunk, size)).map(start);
+    let mut running = running.buffer_unordered(at_once as usize).try_collect::<()>();
+    let written = &written;
+    // It owns the requests, so they are stopped before the targets are let go.
+    let ended = poll_fn(move |cx| {
+        written.caller.register(cx.waker());
+        let ended = running.poll_unpin(cx);
+        meter.advance(written.bytes.swap(0, Ordering::Relaxed));
+        ended
+    });
+    ended.await?;
+    Ok(targets.take().into_iter().map(TensorMut::freeze).collect())
 }
 
 /// Cuts the entries into chunks, and joins neighbours into requests of about `size` bytes.
-fn requests(entries: &[Entry], chunk: u64, size: u64) -> impl Iterator<Item = Vec<Chunk>> {
+fn requests(entries: &[Entry], chunk: u64, size: u64) -> Vec<Vec<Chunk>> {
     let mut requests = Vec::new();
     let mut room = 0;
     for (number, entry) in entries.iter().enumerate() {
@@ -105,17 +129,7 @@ fn requests(entries: &[Entry], chunk: u64, size: u64) -> impl Iterator<Item = Ve
             room = room.saturating_sub(len);
         }
     }
-    requests.into_iter()
-}
-
-/// Gives a tensor to each of `entries` that has none yet, in order, as any load places them.
-async fn place(device: &Device, entries: &[Entry], targets: &mut Vec<Arc<Target>>) -> Result<()> {
-    for entry in &entries[targets.len()..] {
-        let tensor = reserve(device, entry.dtype, &entry.shape).await;
-        let tensor = Mutex::new(tensor.map_err(|error| entry.blame(error))?);
-        targets.push(Arc::new(Target { entry: entry.clone(), tensor }));
-    }
-    Ok(())
+    requests
 }
 
 /// Runs one request, for chunks that follow one another in the object.
@@ -130,7 +144,10 @@ async fn fill(
         let len = range.end - range.start;
         let filled = async {
             let bytes = body.read(len).await?;
-            write_part(&mut *target.tensor.lock().await, range.start, len, &bytes).await
+            match &mut *target.tensor.lock().await {
+                Some(tensor) => write_part(tensor, range.start, len, &bytes).await,
+                None => Ok(()),
+            }
         };
         filled.await.map_err(|error| target.entry.blame(error))?;
         written.bytes.fetch_add(len, Ordering::Relaxed);
