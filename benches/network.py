@@ -112,11 +112,13 @@ def load_in_order(url: str, device: tensorferry.Device, checksum: int) -> None:
         raise RuntimeError(f"{url} has loaded wrong")
 
 
-def compare(peer: str, theirs: float, url: str, size: int, *arguments: object) -> None:
-    print(f"  {peer}: {theirs:.2f} GB/s")
+def compare(peers: dict[str, float], url: str, size: int, *arguments: object) -> None:
+    for peer, theirs in peers.items():
+        print(f"  {peer}: {theirs:.3f} GB/s")
     for work in (load, load_in_order):
         ours = rate(size, 5, work, url, *arguments)
-        print(f"  {work.__name__}: {ours:.2f} GB/s, ratio {ours / theirs:.2f}")
+        ratios = " and ".join(f"{ours / theirs:.2f}" for theirs in peers.values())
+        print(f"  {work.__name__}: {ours:.2f} GB/s, ratio {ratios}")
 
 
 def from_minio(endpoint: str, size: int, device: tensorferry.Device, checksum: int) -> None:
@@ -127,7 +129,7 @@ def from_minio(endpoint: str, size: int, device: tensorferry.Device, checksum: i
         (rate(size, 3, curl, url, size, -(-size // count), count, *signing), count)
         for count in (2, 4, 8, 16, 32)
     )
-    compare(f"{at_once} of curl", best, f"s3://{OBJECT}", size, device, checksum)
+    compare({f"{at_once} of curl": best}, f"s3://{OBJECT}", size, device, checksum)
 
 
 def main() -> None:
@@ -156,8 +158,11 @@ def main() -> None:
 
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/a.safetensors"
         print("A web server with 50 ms of latency:")
-        alone = rate(size, 1, curl, url, size, 16 * MIB, 1)
-        compare("curl, 16 MiB at a time", alone, url, size, device, checksum)
+        alone = {
+            f"curl, {mib} MiB at a time": rate(size, 1, curl, url, size, mib * MIB, 1)
+            for mib in (8, 16)
+        }
+        compare(alone, url, size, device, checksum)
         del device
         cores = len(os.sched_getaffinity(0))
         for own_cores in sorted({0, cores // 4, cores // 2}):
