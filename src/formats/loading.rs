@@ -18,6 +18,9 @@ use super::progress::Meter;
 use super::read_ahead::read_ahead;
 use crate::{Device, Error, ErrorKind, KIB, ReadAt, Result, Tensor, TensorMut};
 
+/// Remote entries of up to this size load faster in groups than one by one.
+pub(super) const TINY: u64 = 256 * KIB;
+
 pub(super) async fn load(
     device: &Device,
     entries: &[Entry],
@@ -82,7 +85,7 @@ pub(super) async fn attach(device: &Device, entries: &[Entry]) -> Result<Vec<Ten
 fn goes_in_pieces(entry: &Entry) -> bool {
     match entry.content.reach() {
         Reach::Local => matches!(entry.content, Content::Buffered(_)) && entry.byte_len() > PIECE,
-        _ => entry.byte_len() > 256 * KIB,
+        _ => entry.byte_len() > TINY,
     }
 }
 

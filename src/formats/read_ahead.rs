@@ -22,10 +22,10 @@ use crate::backend::BoxFuture;
 use crate::{KIB, MIB, Result};
 
 /// A budget is cut into about so many pieces. Smaller ones cost a store more for each byte.
-const PIECES: u64 = 16;
+pub(super) const PIECES: u64 = 16;
 /// A piece is a multiple of this, and so whole elements.
 const LEAST_PIECE: u64 = 64 * KIB;
-const LARGEST_PIECE: u64 = 8 * MIB;
+pub(super) const LARGEST_PIECE: u64 = 8 * MIB;
 /// Lies between runs, so that nobody reads two as one and blames the wrong file.
 const GAP: u64 = 1;
 

@@ -17,20 +17,16 @@ use tensorferry_core::__private::{Process, reserve_if_free, staging_budget, writ
 use super::body::Body;
 use super::object::Object;
 use crate::formats::Entry;
-use crate::formats::loading::are_read_together;
+use crate::formats::loading::{TINY, are_read_together};
 use crate::formats::progress::Meter;
+use crate::formats::read_ahead::{LARGEST_PIECE, PIECES};
 use crate::formats::remote::{MAX_REQUESTS, reader_of};
 use crate::{Device, KIB, MIB, Result, Tensor, TensorMut};
 
-const LEAST_AT_ONCE: u64 = 16;
-/// There is a request under way for so much of the staging budget, as when reading ahead.
-const SHARE: u64 = 8 * MIB;
-/// A longer one saves little, and may keep a load waiting at its end.
+/// A longer request saves little, and may keep a load waiting at its end.
 const LONGEST_REQUEST: u64 = 64 * MIB;
 /// What is written at once is still in the cache of the core that received it.
 const LARGEST_CHUNK: u64 = 512 * KIB;
-/// Tensors that are smaller on average load faster in groups.
-const LEAST_MEAN_SIZE: u64 = 256 * KIB;
 
 /// Bytes of one entry, by its number.
 type Chunk = (usize, Range<u64>);
@@ -74,7 +70,7 @@ pub async fn load_leading(
     let size_of = |entries: &[Entry]| entries.iter().map(Entry::byte_len).sum::<u64>();
     let objects: Vec<_> = entries.iter().map_while(|it| reader_of::<Object>(&it.content)).collect();
     let entries = &entries[..objects.len()];
-    if size_of(entries) < LEAST_MEAN_SIZE * entries.len() as u64 {
+    if size_of(entries) < TINY * entries.len() as u64 {
         return Ok(Vec::new());
     }
     let mut targets = Targets(Vec::new(), Process::current());
@@ -88,7 +84,8 @@ pub async fn load_leading(
     let entries = &entries[..targets.0.len()];
 
     let budget = staging_budget(device);
-    let at_once = (budget / SHARE).clamp(LEAST_AT_ONCE, MAX_REQUESTS as u64);
+    // As many as reading ahead has under way.
+    let at_once = (budget / LARGEST_PIECE).clamp(PIECES, MAX_REQUESTS as u64);
     let chunk = LARGEST_CHUNK.min(1 << (budget / at_once).ilog2());
     let size = size_of(entries).div_ceil(at_once).clamp(LARGEST_CHUNK, LONGEST_REQUEST);
     let written = Arc::new(Written::default());
