@@ -53,6 +53,7 @@ fn every_step_works_on_every_form_of_file() {
             both!(whole, all, .permute(&[2, 1, 0])),
             both!(whole, all, .gather_rows(&[69, 3, 3, 20]).cast(DType::F64)),
             both!(whole, all, .slice(1, 5..5)),
+            both!(whole, all, .slice(1, 5..5).cast(DType::F64)),
             both!(joined, its_joined, .permute(&[1, 0, 2]).slice(0, 7..)),
         ] {
             let expected = selection.to_bytes().wait().unwrap();
