@@ -7,7 +7,7 @@ use tensorferry_core::backend::Argument;
 use wgpu::{BindGroupEntry, BindingResource, Buffer, BufferUsages, CommandEncoder};
 
 use crate::context::Context;
-use crate::memory::{create_buffer, device_buffer_of};
+use crate::memory::{create_buffer, device_buffer_of, release};
 use crate::reflection::{StorageBinding, tensors};
 
 struct Bound<'a> {
@@ -22,6 +22,25 @@ impl Bound<'_> {
         self.buffer == other.buffer
             && self.offset < other.offset + other.size
             && other.offset < self.offset + self.size
+    }
+}
+
+/// The copy of an input, which is freed when this is dropped.
+pub(crate) struct Aside {
+    from: Buffer,
+    offset: u64,
+    copy: Buffer,
+}
+
+impl Aside {
+    pub fn fill(&self, encoder: &mut CommandEncoder) {
+        encoder.copy_buffer_to_buffer(&self.from, self.offset, &self.copy, 0, self.copy.size());
+    }
+}
+
+impl Drop for Aside {
+    fn drop(&mut self) {
+        release(&self.copy);
     }
 }
 
@@ -62,21 +81,16 @@ impl<'a> Bindings<'a> {
         self.0.iter().enumerate().any(|(i, bound)| earlier(i).any(|other| bound.overlaps(other)))
     }
 
-    /// Binds a copy of each input that lies beside an output, and returns the copies. They are
-    /// small, since only small tensors share a buffer.
-    pub fn copy_inputs_aside(
-        &mut self,
-        context: &Context,
-        encoder: &mut CommandEncoder,
-    ) -> Vec<Buffer> {
+    /// Binds a copy of each input that lies beside an output. They are small, since only small tensors
+    /// share a buffer.
+    pub fn set_inputs_aside(&mut self, context: &Context) -> Vec<Aside> {
         let mut copies = Vec::new();
         while let Some(index) = self.input_beside_an_output() {
             let input = &mut self.0[index];
             let copy =
                 create_buffer(context, input.size, BufferUsages::STORAGE | BufferUsages::COPY_DST);
-            encoder.copy_buffer_to_buffer(&input.buffer, input.offset, &copy, 0, input.size);
-            (input.buffer, input.offset) = (Cow::Owned(copy.clone()), 0);
-            copies.push(copy);
+            let from = std::mem::replace(&mut input.buffer, Cow::Owned(copy.clone())).into_owned();
+            copies.push(Aside { from, offset: std::mem::take(&mut input.offset), copy });
         }
         copies
     }

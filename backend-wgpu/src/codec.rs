@@ -1,27 +1,27 @@
-//! Packs and unpacks tensors, piece by piece through one scratch buffer.
+//! Packs and unpacks tensors, piece by piece.
 //!
-//! A shader cannot reach the host's memory on every API, nor wait for another workgroup as expanding in
-//! place would need.
+//! On one queue the link idles while a shader runs, unless that shader reads it. So pinned tiles are
+//! unpacked from where they lie. All others pass through one scratch buffer.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use tensorferry_core::__private::Preparation;
 use tensorferry_core::__private::pack::{Job, Step, TILE, place_of_tile};
 use tensorferry_core::backend::{ALIGNMENT, Allocator, Span};
-use tensorferry_core::{KIB, MIB, Result};
+use tensorferry_core::{MIB, Result};
 
 use crate::context::Context;
-use crate::memory::{DeviceAllocator, device_buffer_of};
+use crate::memory::{DeviceAllocator, buffer_of, device_buffer_of};
 use crate::shaders::{Shader, binding, largest_piece};
 use crate::stream::Recording;
 
 /// The link idles between two pieces, for about a tenth of the time that one of this size takes.
 const SCRATCH: u64 = 16 * MIB;
-/// The part of it that holds a piece's index.
-const INDEX: u64 = 16 * KIB;
-const MAX_TILES: u64 = INDEX / 4 - 1;
-/// A thread reads a few words past its group.
-const SLACK: u64 = ALIGNMENT;
+/// As many as the 16 KiB of a uniform hold.
+const STARTS: usize = 4000;
+/// The words of the uniform before those.
+const SETTINGS: usize = 8;
 
 pub(crate) struct Codec {
     pack: Arc<Shader>,
@@ -34,7 +34,7 @@ impl Codec {
     pub fn new() -> Self {
         let shader = |own| {
             let shared = include_str!("shaders/tile.wgsl");
-            Shader::new(format!("const INDEX_WORDS = {}u;\n{shared}{own}", INDEX / 4), "main")
+            Shader::new(format!("const STARTS = {STARTS}u;\n{shared}{own}"), "main")
         };
         Self {
             pack: shader(include_str!("shaders/pack.wgsl")),
@@ -67,16 +67,17 @@ impl Codec {
     ///
     /// As for `Stream::run_codec`.
     pub unsafe fn record(&self, to: &mut Recording<'_>, job: &Job, first: u64) -> Result<u64> {
-        let scratch = device_buffer_of(self.scratch())?;
-        let stride = if let Step::Measure { stride } = job.step { stride } else { 0 };
-        let bindable = largest_piece(to.context) / (stride.max(1) * TILE);
-        let most = (job.tiles() - first).min(bindable.clamp(1, MAX_TILES));
+        let scratch = self.scratch();
+        let bindable = largest_piece(to.context);
+        let stride = if let Step::Measure { stride } = job.step { stride } else { 1 };
+        let most =
+            (job.tiles() - first).min((bindable / (stride * TILE)).clamp(1, STARTS as u64 - 1));
         let first_packed = match job.step {
             Step::Measure { .. } => {
-                self.dispatch(to, job, first, most, stride)?;
-                let measures = job.host.part(4 * first, 4 * most);
+                self.dispatch(to, job, first..first + most, scratch, [])?;
+                let measures = (device_buffer_of(scratch)?, 0, &job.host.part(4 * first, 4 * most));
                 // SAFETY: the caller's promise.
-                return unsafe { to.copy_to_host(&[(scratch, 0, &measures)]) }.map(|()| most);
+                return unsafe { to.copy_to_host(&[measures]) }.map(|()| most);
             }
             Step::Pack => first,
             Step::Unpack { first_tile, .. } => first_tile + first,
@@ -85,42 +86,48 @@ impl Codec {
         // SAFETY: the index is written before the job is queued, and never again.
         let place = |tile| place_of_tile(unsafe { index.host_bytes() }, tile);
         let len_of = |count: u64| (place(count - 1).end - place(0).start) as u64;
-        let count =
-            (1..=most).take_while(|&it| len_of(it) <= SCRATCH - INDEX - SLACK).count() as u64;
-        let tiles = job.host.part(place(0).start as u64, len_of(count));
-        let index = (&index, &self.scratch().part(0, index.size()));
-        // SAFETY: the caller's promise.
-        unsafe {
-            if job.step == Step::Pack {
-                to.copy_to_device(&[index])?;
-                to.encoder.clear_buffer(scratch, INDEX, Some(tiles.size()));
-                self.dispatch(to, job, first, count, 0)?;
-                to.copy_to_host(&[(scratch, INDEX, &tiles)])?;
-            } else {
-                to.copy_to_device(&[index, (&tiles, &self.scratch().part(INDEX, tiles.size()))])?;
-                self.dispatch(to, job, first, count, 0)?;
-            }
+        let is_direct = job.step != Step::Pack && buffer_of(&job.host).is_some();
+        let room = if is_direct { bindable } else { SCRATCH };
+        let count = (1..=most).take_while(|&it| len_of(it) <= room).count() as u64;
+        let on_host = job.host.part(place(0).start as u64, len_of(count));
+        let packed = if is_direct { on_host.clone() } else { scratch.part(0, on_host.size()) };
+        let lengths = [0].into_iter().chain((1..=count).map(len_of));
+        let starts = lengths.map(|len| (packed.offset() % ALIGNMENT + len) / 4);
+        if job.step == Step::Pack {
+            to.encoder.clear_buffer(device_buffer_of(scratch)?, 0, Some(packed.size()));
+        } else if !is_direct {
+            // SAFETY: the caller's promise.
+            unsafe { to.copy_to_device(&[(&on_host, &packed)]) }?;
+        }
+        self.dispatch(to, job, first..first + count, &packed, starts)?;
+        if job.step == Step::Pack {
+            // SAFETY: the caller's promise.
+            unsafe { to.copy_to_host(&[(device_buffer_of(scratch)?, 0, &on_host)]) }?;
         }
         Ok(count)
     }
 
-    /// Runs a workgroup for each of `count` tiles. `stride` is 0 unless they are measured.
+    /// Runs a workgroup for each of the job's `tiles`. `starts` are as in `tile.wgsl`.
     fn dispatch(
         &self,
         to: &mut Recording<'_>,
         job: &Job,
-        first: u64,
-        count: u64,
-        stride: u64,
+        tiles: Range<u64>,
+        packed: &Span,
+        starts: impl IntoIterator<Item = u64>,
     ) -> Result<()> {
+        let stride = if let Step::Measure { stride } = job.step { stride } else { 0 };
         let apart = stride.max(1) * TILE;
-        let start = first * apart;
+        let count = tiles.end - tiles.start;
+        let start = tiles.start * apart;
         let raw = job.raw.part(start, ((count - 1) * apart + TILE).min(job.raw.size() - start));
         let bits = if job.scheme.wide { 32 } else { 16 };
         let has_exponents = job.scheme.has_exponents.into();
-        let parameters = [raw.offset() % ALIGNMENT / 4, raw.size(), bits, has_exponents, stride];
+        let settings: [_; SETTINGS] =
+            [raw.offset() % ALIGNMENT / 4, raw.size(), bits, has_exponents, stride, 0, 0, 0];
+        let mut uniform: Vec<_> = settings.into_iter().chain(starts).map(|it| it as u32).collect();
+        uniform.resize(SETTINGS + STARTS, 0);
         let shader = if let Step::Unpack { .. } = job.step { &self.unpack } else { &self.pack };
-        let bindings = [binding(&raw)?, binding(self.scratch())?];
-        shader.run(to.context, &mut to.encoder, bindings, &parameters.map(|it| it as u32), count)
+        shader.run(to.context, &mut to.encoder, [binding(&raw)?, binding(packed)?], &uniform, count)
     }
 }

@@ -4,11 +4,12 @@ use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 
-use tensorferry_core::backend::{BoxFuture, HAS_THREADS, Signal, run_user_code};
+use tensorferry_core::backend::{BoxFuture, Event, HAS_THREADS, Signal, run_user_code};
 use tensorferry_core::{Error, ErrorKind, Result};
 use wgpu::{ErrorFilter, Features};
 
 use crate::budget::{Allocations, BLOCK};
+use crate::launches::Launches;
 
 /// What users' WGSL gets, as far as the adapter has it.
 const KERNEL_FEATURES: Features = Features::SHADER_F16
@@ -27,6 +28,9 @@ pub(crate) struct Context {
     pub device_type: wgpu::DeviceType,
     /// It is the application's, and so is its device-lost callback.
     pub is_shared: bool,
+    pub launches: Launches,
+    /// The uniform that holds the scalars of a batch of launches. The first kernel that has any makes it.
+    pub scalars: OnceLock<wgpu::Buffer>,
     lost: Arc<OnceLock<Error>>,
 }
 
@@ -63,6 +67,8 @@ impl Context {
             limits,
             device_type: info.device_type,
             is_shared: false,
+            launches: Launches::default(),
+            scalars: OnceLock::new(),
             lost,
         }))
     }
@@ -79,6 +85,8 @@ impl Context {
             limits,
             device_type,
             is_shared: true,
+            launches: Launches::default(),
+            scalars: OnceLock::new(),
             lost: Arc::default(),
         })
     }
@@ -119,6 +127,12 @@ impl Context {
         }
     }
 
+    /// Gives `signal` the outcome once all that is submitted has run.
+    pub fn finish_behind_queue(&self, signal: Arc<Signal>, outcome: Result<()>) {
+        let signal = Unanswered(signal);
+        self.queue.on_submitted_work_done(move || signal.0.finish(outcome));
+    }
+
     /// wgpu panics where it finds the device lost, and an application's callback may for any reason.
     fn survive(&self, panic: &Error) -> Result<()> {
         if !self.is_shared {
@@ -146,29 +160,25 @@ impl Context {
         })
     }
 
-    pub fn dispatch(
+    pub fn bind_group(
         &self,
-        encoder: &mut wgpu::CommandEncoder,
-        pipeline: &wgpu::ComputePipeline,
         layout: &wgpu::BindGroupLayout,
         entries: &[wgpu::BindGroupEntry<'_>],
-        [x, y, z]: [u32; 3],
-    ) {
-        let bind_group = self.device.create_bind_group(&wgpu::BindGroupDescriptor {
-            label: None,
-            layout,
-            entries,
-        });
-        let mut pass = encoder.begin_compute_pass(&wgpu::ComputePassDescriptor::default());
-        pass.set_pipeline(pipeline);
-        pass.set_bind_group(0, &bind_group, &[]);
-        pass.dispatch_workgroups(x, y, z);
+    ) -> wgpu::BindGroup {
+        self.device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries })
     }
 
     /// Lets wgpu run the callbacks of finished work.
     pub fn poll(&self, how: wgpu::PollType) {
         if let Err(panic) = run_user_code("wgpu or a callback", || Ok(self.device.poll(how))) {
             drop(self.survive(&panic));
+        }
+    }
+
+    /// The application's callbacks then run outside the error scopes that follow.
+    pub fn run_due_callbacks(&self) {
+        if self.is_shared {
+            self.poll(wgpu::PollType::Poll);
         }
     }
 
@@ -195,6 +205,21 @@ impl Context {
             Poll::Pending => Ok((made?, Some(later(verdict)))),
         }
     }
+}
+
+/// Fails its signal if wgpu drops the callback without calling it.
+pub(crate) struct Unanswered(pub Arc<Signal>);
+
+impl Drop for Unanswered {
+    fn drop(&mut self) {
+        if self.0.status().is_pending() {
+            self.0.finish(Err(failed("the work was dropped")));
+        }
+    }
+}
+
+pub(crate) fn failed(error: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Backend, format!("wgpu: {error}"))
 }
 
 pub(crate) fn later(verdict: BoxFuture<'static, Result<()>>) -> Arc<Signal> {

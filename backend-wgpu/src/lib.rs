@@ -11,6 +11,7 @@ mod budget;
 mod codec;
 mod context;
 mod event;
+mod launches;
 mod memory;
 mod program;
 mod reflection;
@@ -72,8 +73,10 @@ impl Executor for WgpuExecutor {
         capabilities.kernel_f64 = features.contains(Features::SHADER_F64);
         capabilities.kernel_int64 = features.contains(Features::SHADER_INT64);
         capabilities.kernel_subgroups = features.contains(Features::SUBGROUP);
-        // It is not `fast_packing`: on one queue the link idles while a shader runs, which takes most of the gain.
         capabilities.packing = true;
+        // Only a shader that reads pinned memory itself outruns the link.
+        capabilities.fast_packing = self.0.device_type == wgpu::DeviceType::DiscreteGpu
+            && PinnedAllocator::new(self.0.clone()).is_ok();
         capabilities.lends_whole_regions = true;
         capabilities.shares_host_memory =
             self.0.is_software() || self.0.device_type == wgpu::DeviceType::IntegratedGpu;

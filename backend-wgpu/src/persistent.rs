@@ -17,7 +17,8 @@ pub fn is_possible(device: &wgpu::Device) -> bool {
 pub fn map(device: &wgpu::Device, size: u64) -> Result<(wgpu::Buffer, NonNull<u8>)> {
     let label = Some("tensorferry pinned");
     // MAP_READ alone picks cached host memory. With MAP_WRITE it would be slow to read, and might lie on the device.
-    let usage = BufferUses::MAP_READ | BufferUses::COPY_SRC | BufferUses::COPY_DST;
+    let by_device = BufferUses::COPY_SRC | BufferUses::COPY_DST | BufferUses::STORAGE_READ_ONLY;
+    let usage = BufferUses::MAP_READ | by_device;
     let descriptor = hal::BufferDescriptor {
         label,
         size,
@@ -47,7 +48,7 @@ pub fn map(device: &wgpu::Device, size: u64) -> Result<(wgpu::Buffer, NonNull<u8
         };
         drop(raw_device);
         start.write_bytes(0, size as usize);
-        let usage = BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let usage = BufferUsages::COPY_SRC | BufferUsages::COPY_DST | BufferUsages::STORAGE;
         let descriptor = wgpu::BufferDescriptor { label, size, usage, mapped_at_creation: false };
         Ok((device.create_buffer_from_hal::<Vulkan>(raw, &descriptor), start))
     }

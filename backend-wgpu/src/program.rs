@@ -6,13 +6,26 @@ use std::sync::{Arc, OnceLock};
 use tensorferry_core::__private::outcome_of;
 use tensorferry_core::backend::{Argument, Program, Signal};
 use tensorferry_core::{Error, ErrorKind, Result};
-use wgpu::{BindGroupEntry, Buffer, BufferBindingType, BufferUsages};
+use wgpu::{BindGroupEntry, BufferBindingType, BufferUsages};
 
 use crate::Source;
-use crate::bindings::Bindings;
+use crate::bindings::{Aside, Bindings};
 use crate::context::{Context, later};
 use crate::memory::create_buffer;
 use crate::reflection::{Reflection, refusal};
+
+/// The bytes of the uniform that a batch of launches has its scalars in.
+pub(crate) const SCALARS_ROOM: usize = 64 << 10;
+
+/// A launch that is ready to be recorded.
+pub(crate) struct Dispatch {
+    pub pipeline: wgpu::ComputePipeline,
+    pub bind_group: wgpu::BindGroup,
+    pub grid: [u32; 3],
+    pub scalars: Vec<u8>,
+    /// Only a browser needs any, and there a launch is alone in its batch.
+    pub asides: Vec<Aside>,
+}
 
 struct Pipeline {
     layout: wgpu::BindGroupLayout,
@@ -29,8 +42,6 @@ pub(crate) struct WgpuProgram {
     /// For when the pool has put an input in the same buffer as an output. A buffer cannot be bound
     /// both ways at once, so here the inputs are `read_write` too. The code still only reads them.
     all_writable: OnceLock<Result<Pipeline>>,
-    /// Rewritten for each launch, which is a submission of its own.
-    uniform: Option<Buffer>,
 }
 
 impl WgpuProgram {
@@ -43,36 +54,40 @@ impl WgpuProgram {
                 "it binds {count} tensors, above the device's limit of {limit}"
             )));
         }
+        if let Some(uniform) =
+            reflection.uniform.as_ref().filter(|it| it.size > SCALARS_ROOM as u64)
+        {
+            let size = uniform.size;
+            return Err(refusal(format!(
+                "its uniform has {size} bytes, above the limit of {SCALARS_ROOM}"
+            )));
+        }
         let as_written = pipeline(&context, &reflection, &source.entry, false)?;
-        let usage = BufferUsages::UNIFORM | BufferUsages::COPY_DST;
-        let uniform = |size: u64| create_buffer(&context, size.next_multiple_of(16), usage);
-        let (uniform, _) = context
-            .catching(|| Ok(reflection.uniform.as_ref().map(|binding| uniform(binding.size))))?;
+        if reflection.uniform.is_some() && context.scalars.get().is_none() {
+            let usage = BufferUsages::UNIFORM | BufferUsages::COPY_DST;
+            let make = || Ok(create_buffer(&context, SCALARS_ROOM as u64, usage));
+            drop(context.scalars.set(context.catching(make)?.0));
+        }
         Ok(Self {
             context,
             reflection,
             entry: source.entry.clone(),
             as_written,
             all_writable: OnceLock::new(),
-            uniform,
         })
     }
 
-    /// `scratch` gets buffers that are done with after the submission. This returns the compiler's
-    /// verdict, if that comes late.
-    pub fn record(
+    /// This also returns the compiler's verdict, if that comes late.
+    pub fn bind(
         &self,
-        encoder: &mut wgpu::CommandEncoder,
-        scratch: &mut Vec<Buffer>,
         grid: [u32; 3],
         arguments: &[Argument],
-    ) -> Result<Option<Arc<Signal>>> {
+    ) -> Result<(Dispatch, Option<Arc<Signal>>)> {
         let context = &self.context;
         let mut bindings = Bindings::new(context, &self.reflection.storage, arguments)?;
         // A browser refuses writable bindings that overlap, as a repeated input's would.
-        if cfg!(target_family = "wasm") && bindings.has_overlap() {
-            scratch.extend(bindings.copy_inputs_aside(context, encoder));
-        }
+        let has_overlap = cfg!(target_family = "wasm") && bindings.has_overlap();
+        let asides = if has_overlap { bindings.set_inputs_aside(context) } else { Vec::new() };
         let pipeline = match bindings.input_beside_an_output().is_some() {
             true => {
                 let compile = || pipeline(context, &self.reflection, &self.entry, true);
@@ -81,16 +96,19 @@ impl WgpuProgram {
             false => &self.as_written,
         };
         let mut entries: Vec<_> = bindings.entries().collect();
-        if let Some((binding, buffer)) = self.reflection.uniform.as_ref().zip(self.uniform.as_ref())
+        let mut scalars = Vec::new();
+        if let Some((binding, buffer)) = self.reflection.uniform.as_ref().zip(context.scalars.get())
         {
-            context.queue.write_buffer(buffer, 0, &binding.contents(arguments));
-            entries.push(BindGroupEntry {
-                binding: binding.index,
-                resource: buffer.as_entire_binding(),
-            });
+            scalars = binding.contents(arguments);
+            let size = wgpu::BufferSize::new(scalars.len() as u64);
+            let resource =
+                wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset: 0, size });
+            entries.push(BindGroupEntry { binding: binding.index, resource });
         }
-        context.dispatch(encoder, &pipeline.raw, &pipeline.layout, &entries, grid);
-        Ok(pipeline.verdict.clone())
+        let bind_group = context.bind_group(&pipeline.layout, &entries);
+        let dispatch =
+            Dispatch { pipeline: pipeline.raw.clone(), bind_group, grid, scalars, asides };
+        Ok((dispatch, pipeline.verdict.clone()))
     }
 }
 
@@ -111,7 +129,11 @@ fn pipeline(
     let entries = storage.chain(uniform).map(|(binding, ty)| wgpu::BindGroupLayoutEntry {
         binding,
         visibility: wgpu::ShaderStages::COMPUTE,
-        ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+        ty: wgpu::BindingType::Buffer {
+            ty,
+            has_dynamic_offset: ty == BufferBindingType::Uniform,
+            min_binding_size: None,
+        },
         count: None,
     });
     let entries: Vec<_> = entries.collect();

@@ -133,7 +133,7 @@ impl Reflection {
 
 impl UniformBinding {
     pub fn contents(&self, arguments: &[Argument]) -> Vec<u8> {
-        let mut bytes = vec![0; self.size.next_multiple_of(COPY_ALIGNMENT) as usize];
+        let mut bytes = vec![0; self.size.next_multiple_of(16) as usize];
         for (value, &(offset, _)) in scalars(arguments).zip(&self.numbers) {
             bytes[offset..][..value.as_bytes().len()].copy_from_slice(value.as_bytes());
         }

@@ -233,13 +233,11 @@ impl Shader {
         context.queue.write_buffer(&uniform, 0, bytemuck::cast_slice(parameters));
         let entries = [(0, first), (1, second), (2, uniform.as_entire_binding())];
         let entries = entries.map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource });
-        context.dispatch(
-            encoder,
-            pipeline,
-            &pipeline.get_bind_group_layout(0),
-            &entries,
-            [groups as u32, 1, 1],
-        );
+        let bind_group = context.bind_group(&pipeline.get_bind_group_layout(0), &entries);
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        pass.set_pipeline(pipeline);
+        pass.set_bind_group(0, &bind_group, &[]);
+        pass.dispatch_workgroups(groups as u32, 1, 1);
         Ok(())
     }
 }

@@ -1,25 +1,29 @@
 use std::sync::Arc;
 
 use tensorferry_core::__private::{Preparation, Routine, pack};
+use tensorferry_core::Result;
 use tensorferry_core::backend::{
     Argument, COPY_ALIGNMENT, Event, Piece, Program, Signal, Span, Stream, StridedCopy,
 };
-use tensorferry_core::{Error, ErrorKind, Result};
 use wgpu::{Buffer, BufferUsages, CommandEncoder};
 
-use crate::context::Context;
+use crate::context::{Context, Unanswered, failed};
 use crate::event::WgpuEvent;
+use crate::launches::Submitter;
 use crate::memory::{buffer_of, create_buffer, device_buffer_of, release};
 use crate::program::WgpuProgram;
 use crate::shaders::Shaders;
 
-/// The device's queue. Each operation is one submission, and packing one for each piece.
+/// The device's queue. Launches may share a submission. Any other operation has its own, and packing one for each piece.
 pub(crate) struct WgpuStream {
     context: Arc<Context>,
     shaders: Shaders,
     submission: Option<wgpu::SubmissionIndex>,
     /// What the next event waits for, besides the queue.
     parts: Vec<Arc<Signal>>,
+    /// The signal of the last operation's batch, if that was a launch.
+    launched: Option<Arc<Signal>>,
+    submitter: Option<Submitter>,
 }
 
 /// What an operation is recorded with.
@@ -32,15 +36,26 @@ pub(crate) struct Recording<'a> {
 
 impl WgpuStream {
     pub fn new(context: Arc<Context>) -> Self {
-        Self { context, shaders: Shaders::new(), submission: None, parts: Vec::new() }
+        Self {
+            context,
+            shaders: Shaders::new(),
+            submission: None,
+            parts: Vec::new(),
+            launched: None,
+            submitter: None,
+        }
+    }
+
+    fn submit_launches(&mut self) {
+        if self.launched.take().is_some() {
+            self.context.submit_launches();
+        }
     }
 
     fn submit(&mut self, record: impl FnOnce(&mut Recording<'_>) -> Result<()>) -> Result<()> {
-        let Self { context, shaders, submission, parts } = self;
-        if context.is_shared {
-            // The application's callbacks that are due then run outside our error scopes.
-            context.poll(wgpu::PollType::Poll);
-        }
+        self.submit_launches();
+        self.context.run_due_callbacks();
+        let Self { context, shaders, submission, parts, .. } = self;
         let mut was_submitted = false;
         let outcome = context.catching(|| {
             let encoder = context.device.create_command_encoder(&Default::default());
@@ -168,21 +183,6 @@ impl Recording<'_> {
     }
 }
 
-/// Fails its signal if wgpu drops the callback without calling it.
-struct Unanswered(Arc<Signal>);
-
-impl Drop for Unanswered {
-    fn drop(&mut self) {
-        if self.0.status().is_pending() {
-            self.0.finish(Err(failed("the work was dropped")));
-        }
-    }
-}
-
-fn failed(error: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Backend, format!("wgpu: {error}"))
-}
-
 // SAFETY: each command covers exactly its spans, and an event waits for the queue and for every
 // callback that writes host memory.
 unsafe impl Stream for WgpuStream {
@@ -252,13 +252,20 @@ unsafe impl Stream for WgpuStream {
         arguments: &[Argument],
     ) -> Result<()> {
         let program = program.downcast::<WgpuProgram>()?;
-        let mut scratch = Vec::new();
-        let submitted = self.submit(|Recording { encoder, parts, .. }| {
-            parts.extend(program.record(encoder, &mut scratch, grid, arguments)?);
-            Ok(())
-        });
-        scratch.iter().for_each(release);
-        submitted
+        let Self { context, submission, parts, launched, submitter, .. } = self;
+        *submission = None;
+        context.run_due_callbacks();
+        let ((dispatch, compiled), bound) = context.catching(|| program.bind(grid, arguments))?;
+        let (done, may_wait) = context.add_launch(dispatch);
+        // A launch by itself is not handed to another thread, which would only delay it.
+        let follows_another =
+            launched.replace(done.clone()).is_some_and(|it| it.status().is_pending());
+        let is_handed_over = may_wait
+            && follows_another
+            && submitter.get_or_insert_with(|| Submitter::start(context.clone())).wake();
+        let submitted = if is_handed_over { None } else { context.submit_launches() };
+        parts.extend([compiled, bound, submitted, Some(done)].into_iter().flatten());
+        Ok(())
     }
 
     unsafe fn run_codec(&mut self, job: &pack::Job) -> Result<()> {
@@ -282,9 +289,13 @@ unsafe impl Stream for WgpuStream {
 
     fn signal(&mut self) -> Arc<dyn Event> {
         let mut parts = std::mem::take(&mut self.parts);
-        let done = Unanswered(Arc::default());
-        parts.push(done.0.clone());
-        self.context.queue.on_submitted_work_done(move || done.0.finish(Ok(())));
+        // A launch's batch has a signal, which covers all work before it.
+        if !parts.last().zip(self.launched.as_ref()).is_some_and(|(a, b)| Arc::ptr_eq(a, b)) {
+            self.submit_launches();
+            let done = Arc::<Signal>::default();
+            self.context.finish_behind_queue(done.clone(), Ok(()));
+            parts.push(done);
+        }
         Arc::new(WgpuEvent {
             context: self.context.clone(),
             // Without one of ours, the latest may be a borrower's.

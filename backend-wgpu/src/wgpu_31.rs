@@ -65,8 +65,11 @@ impl Platform for Shared {
 }
 
 /// The wgpu device and queue behind a device, whoever made them.
+///
+/// From then on each launch is a submission of its own, so that it precedes whatever you submit next.
 pub fn device_and_queue(device: &Device) -> Result<(wgpu::Device, wgpu::Queue)> {
     let context = context_of(device.executor())?;
+    context.stop_batching();
     Ok((context.device.clone(), context.queue.clone()))
 }
 

@@ -128,7 +128,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
         return;
     }
 
-    let tile = INDEX_WORDS + (atomicLoad(&scratch[id.x]) - atomicLoad(&scratch[0])) * (UNIT / 4);
+    let tile = start_of(id.x);
     if rank < RANKS {
         put_byte(tile, rank, thread);
     }

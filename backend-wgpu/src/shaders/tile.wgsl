@@ -1,7 +1,5 @@
 // What `pack.wgsl` and `unpack.wgsl` share. core/src/pack/tile.rs describes the format. A workgroup works on
 // one tile, and each of its threads on one group.
-//
-// The scratch buffer starts with the index of the tiles at hand, and has the tiles from INDEX_WORDS on.
 
 const THREADS = 256u;
 const GROUP = 128u;
@@ -20,6 +18,8 @@ struct Job {
     has_exponents: u32,
     // Unless this is 0, every so many tiles are measured, and none is packed.
     stride: u32,
+    // The word of the packed binding at which each tile starts, and then their end.
+    starts: array<vec4<u32>, STARTS / 4>,
 }
 
 @group(0) @binding(2) var<uniform> job: Job;
@@ -30,6 +30,10 @@ var<workgroup> sums: array<u32, 16>;
 // `count` is from 1 to 32.
 fn low_bits(count: u32) -> u32 {
     return 0xffffffffu >> (32 - count);
+}
+
+fn start_of(tile: u32) -> u32 {
+    return job.starts[tile / 4][tile % 4];
 }
 
 fn group_size(tile: u32, thread: u32) -> u32 {
