@@ -99,6 +99,42 @@ fn a_tensor_that_cannot_be_packed_leaves_raw() {
 }
 
 #[test]
+fn auto_packs_while_the_link_is_the_bottleneck_or_the_host_is_short() {
+    const SIZE: u64 = 4 * MIB;
+    let rig = Rig::with_fast_packing(Options::new());
+    let device = &rig.device;
+    let bytes = sparse(device).1.repeat(4);
+    let is_packed = || {
+        let tensor = device.upload(&bytes, [SIZE]).wait().unwrap();
+        let before = device.stats().bytes_to_host;
+        tensor.evict().wait().unwrap();
+        assert!(tensor.to_bytes().wait().unwrap() == bytes);
+        device.stats().bytes_to_host - before < SIZE
+    };
+    let (swapped, _) = noisy(device, SIZE, 1);
+    let swap_often = || {
+        for _ in 0..32 {
+            swapped.evict().wait().and_then(|()| swapped.prefetch().wait()).unwrap();
+        }
+    };
+    assert!(is_packed());
+
+    let gate = rig.hold(Call::Launch);
+    let idle = Kernel::new("idle").with(cpu::Source::new(|_| Ok(())));
+    let [_] = device.launch(&idle).output(DType::U8, [1]).wait().unwrap();
+    swap_often();
+    assert!(!is_packed());
+    let unused = device.attach(&b""[..], DType::U8, [64 * MIB]).unwrap();
+    device.set_host_budget(32 * MIB).wait().unwrap();
+    assert!(is_packed());
+
+    drop((gate, unused));
+    assert!(!is_packed());
+    swap_often();
+    assert!(is_packed());
+}
+
+#[test]
 fn a_failed_unpacking_loses_nothing() {
     for fail in WAYS {
         let rig = Rig::new(Options::new().pack(Pack::On));

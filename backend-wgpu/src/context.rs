@@ -10,6 +10,7 @@ use wgpu::{ErrorFilter, Features};
 
 use crate::budget::{Allocations, BLOCK};
 use crate::launches::Launches;
+use crate::memory::persistent;
 
 /// What users' WGSL gets, as far as the adapter has it.
 const KERNEL_FEATURES: Features = Features::SHADER_F16
@@ -51,9 +52,12 @@ impl Context {
             },
             ..Default::default()
         };
-        let (device, queue) = adapter.request_device(&descriptor).await.map_err(|error| {
-            Error::new(ErrorKind::Unavailable, format!("{} does not open: {error}", info.name))
-        })?;
+        let (device, queue) = match persistent::open_importing(adapter, &descriptor) {
+            Some(opened) => opened,
+            None => adapter.request_device(&descriptor).await.map_err(|error| {
+                Error::new(ErrorKind::Unavailable, format!("{} does not open: {error}", info.name))
+            })?,
+        };
         let lost = Arc::new(OnceLock::new());
         let noticed = lost.clone();
         device.set_device_lost_callback(move |_, why| drop(noticed.set(lost_because(&why))));

@@ -39,7 +39,7 @@ impl Event for WgpuEvent {
     }
 
     fn block(&self) {
-        self.context.submit_launches();
+        self.context.flush_launches();
         while self.unfinished().is_some() && self.context.check_alive().is_ok() {
             let submission_index = self.submission.clone();
             let timeout = Some(WAIT_SLICE);

@@ -8,10 +8,11 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::thread::JoinHandle;
 
 use tensorferry_core::__private::Mutex;
-use tensorferry_core::backend::{HAS_THREADS, Signal};
+use tensorferry_core::Result;
+use tensorferry_core::backend::{Argument, HAS_THREADS, Program, Signal};
 
 use crate::context::Context;
-use crate::program::{Dispatch, SCALARS_ROOM};
+use crate::program::{Dispatch, SCALARS_ROOM, WgpuProgram};
 
 /// A caller that gets this far ahead of the thread submits the batch itself.
 const MAX_BATCH: usize = 256;
@@ -32,27 +33,34 @@ struct State {
 
 #[derive(Default)]
 struct Batch {
-    /// Each with the offset of its scalars.
-    dispatches: Vec<(Dispatch, u32)>,
-    scalars: Vec<u8>,
+    /// Each with the offset of its scalars, which end at `scalars_end`.
+    launches: Vec<(Launch, usize)>,
+    scalars_end: usize,
     done: Arc<Signal>,
+}
+
+/// A launch that its program has checked.
+pub(crate) struct Launch {
+    pub program: Arc<dyn Program>,
+    pub grid: [u32; 3],
+    pub arguments: Vec<Argument>,
 }
 
 impl Context {
     /// Adds a launch to the batch. Returns the batch's signal, and whether it may be submitted later.
-    pub fn add_launch(&self, dispatch: Dispatch) -> (Arc<Signal>, bool) {
+    pub fn add_launch(&self, launch: Launch, scalars_len: usize) -> (Arc<Signal>, bool) {
         let mut state = self.launches.state.lock();
         let batch = state.batch.get_or_insert_default();
         let alignment = self.limits.min_uniform_buffer_offset_alignment as usize;
-        let offset = batch.scalars.len().next_multiple_of(alignment);
-        if batch.dispatches.len() == MAX_BATCH || offset + dispatch.scalars.len() > SCALARS_ROOM {
+        let offset = batch.scalars_end.next_multiple_of(alignment);
+        let end = offset + scalars_len;
+        if batch.launches.len() == MAX_BATCH || end > SCALARS_ROOM {
             drop(state);
-            self.submit_launches();
-            return self.add_launch(dispatch);
+            self.flush_launches();
+            return self.add_launch(launch, scalars_len);
         }
-        batch.scalars.resize(offset, 0);
-        batch.scalars.extend(&dispatch.scalars);
-        batch.dispatches.push((dispatch, offset as u32));
+        batch.scalars_end = end;
+        batch.launches.push((launch, offset));
         (batch.done.clone(), HAS_THREADS && !state.is_exposed && !self.is_shared)
     }
 
@@ -60,42 +68,60 @@ impl Context {
     #[cfg(feature = "wgpu-31")]
     pub fn stop_batching(&self) {
         self.launches.state.lock().is_exposed = true;
-        self.submit_launches();
+        self.flush_launches();
     }
 
-    /// Returns a browser's verdict, which comes later.
-    pub fn submit_launches(&self) -> Option<Arc<Signal>> {
+    /// Submits the batch, whose signal tells how that went.
+    pub fn flush_launches(&self) {
+        drop(self.submit_launches());
+    }
+
+    /// The same. It returns the verdicts that a browser gives later, or why nothing was submitted.
+    pub fn submit_launches(&self) -> Result<Vec<Arc<Signal>>> {
         let _submitting = self.launches.submitting.lock();
-        let batch = self.launches.state.lock().batch.take()?;
-        let submitted = self.catching(|| self.submit(batch.encode(self)));
-        let (outcome, verdict) = match submitted {
+        let Some(Batch { launches, done, .. }) = self.launches.state.lock().batch.take() else {
+            return Ok(Vec::new());
+        };
+        let bind = |(launch, offset): (Launch, usize)| {
+            Ok((
+                launch.program.downcast::<WgpuProgram>()?.bind(launch.grid, &launch.arguments)?,
+                offset,
+            ))
+        };
+        let bound = self.catching(|| launches.into_iter().map(bind).collect::<Result<Vec<_>>>());
+        let (dispatches, bound) = bound.inspect_err(|error| done.finish(Err(error.clone())))?;
+        let (outcome, submitted) = match self.catching(|| self.submit(encode(self, &dispatches))) {
             Ok((_, verdict)) => (Ok(()), verdict),
             Err(error) => (Err(error), None),
         };
-        self.finish_behind_queue(batch.done, outcome);
-        verdict
+        self.finish_behind_queue(done, outcome);
+        let compiled = dispatches.into_iter().map(|(dispatch, _)| dispatch.compiled);
+        Ok(compiled.chain([bound, submitted]).flatten().collect())
     }
 }
 
-impl Batch {
-    fn encode(&self, context: &Context) -> wgpu::CommandEncoder {
-        if let Some(buffer) = context.scalars.get().filter(|_| !self.scalars.is_empty()) {
-            context.queue.write_buffer(buffer, 0, &self.scalars);
-        }
-        let mut encoder = context.device.create_command_encoder(&Default::default());
-        let asides = self.dispatches.iter().flat_map(|(dispatch, _)| &dispatch.asides);
-        asides.for_each(|aside| aside.fill(&mut encoder));
-        let mut pass = encoder.begin_compute_pass(&Default::default());
-        for (Dispatch { pipeline, bind_group, grid: [x, y, z], scalars, .. }, offset) in
-            &self.dispatches
-        {
-            pass.set_pipeline(pipeline);
-            pass.set_bind_group(0, bind_group, (!scalars.is_empty()).then_some(*offset).as_slice());
-            pass.dispatch_workgroups(*x, *y, *z);
-        }
-        drop(pass);
-        encoder
+fn encode(context: &Context, dispatches: &[(Dispatch, usize)]) -> wgpu::CommandEncoder {
+    let mut encoder = context.device.create_command_encoder(&Default::default());
+    let asides = dispatches.iter().flat_map(|(dispatch, _)| &dispatch.asides);
+    asides.for_each(|aside| aside.fill(&mut encoder));
+    let mut pass = encoder.begin_compute_pass(&Default::default());
+    let mut uniform = Vec::new();
+    for (Dispatch { pipeline, bind_group, grid: [x, y, z], scalars, .. }, offset) in dispatches {
+        uniform.resize(*offset, 0);
+        uniform.extend(scalars);
+        pass.set_pipeline(pipeline);
+        pass.set_bind_group(
+            0,
+            bind_group,
+            (!scalars.is_empty()).then_some(*offset as u32).as_slice(),
+        );
+        pass.dispatch_workgroups(*x, *y, *z);
     }
+    drop(pass);
+    if let Some(buffer) = context.scalars.get().filter(|_| !uniform.is_empty()) {
+        context.queue.write_buffer(buffer, 0, &uniform);
+    }
+    encoder
 }
 
 /// The thread that submits a device's batches.
@@ -104,7 +130,7 @@ pub(crate) struct Submitter(Option<(SyncSender<()>, JoinHandle<()>)>);
 impl Submitter {
     pub fn start(context: Arc<Context>) -> Self {
         let (bell, rings) = sync_channel(1);
-        let run = move || rings.iter().for_each(|()| drop(context.submit_launches()));
+        let run = move || rings.iter().for_each(|()| context.flush_launches());
         #[cfg(not(target_family = "wasm"))]
         let thread = std::thread::Builder::new().name("ferry-submit".into()).spawn(run).ok();
         #[cfg(target_family = "wasm")]

@@ -7,19 +7,22 @@ use tensorferry_core::backend::{Allocator, Region, RegionOwner, Span};
 use tensorferry_core::{ByteSize, Error, ErrorKind, Result};
 use wgpu::BufferUsages;
 
+use crate::budget::BLOCK;
 use crate::context::Context;
 
 /// The owner of a region, of either kind.
 struct Owner {
     buffer: wgpu::Buffer,
-    context: Arc<Context>,
+    // Before the context, which a mapping must not outlive.
     origin: Origin,
+    context: Arc<Context>,
 }
 
-#[derive(PartialEq, Eq)]
 enum Origin {
     Device,
-    Pinned,
+    Pinned {
+        _mapping: Arc<persistent::Mapping>,
+    },
     #[cfg(feature = "wgpu-31")]
     Application,
 }
@@ -33,11 +36,10 @@ impl RegionOwner for Owner {}
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        if self.origin == Origin::Pinned {
-            persistent::unmap(&self.context.device, &self.buffer);
-            self.context.allocations.give(self.buffer.size());
+        if let Origin::Pinned { .. } = self.origin {
+            self.context.allocations.give(self.buffer.size().max(BLOCK));
         }
-        if self.origin == Origin::Device {
+        if let Origin::Device = self.origin {
             release(&self.buffer);
             self.context.allocations.give(self.buffer.size());
         }
@@ -124,11 +126,14 @@ unsafe impl Allocator for PinnedAllocator {
                 format!("a buffer has at most {limit}"),
             ));
         }
-        self.0.allocations.take(size, true)?;
+        // However small, it is an allocation of its own.
+        let counted = size.max(BLOCK);
+        self.0.allocations.take(counted, true)?;
         let made = self.0.catching(|| persistent::map(&self.0.device, size));
-        let ((buffer, start), _) = made.inspect_err(|_| self.0.allocations.give(size))?;
-        let owner = Owner { buffer, context: self.0.clone(), origin: Origin::Pinned };
-        // SAFETY: the mapping is zeroed and coherent, and lasts until the owner unmaps it.
+        let ((buffer, start, _mapping), _) =
+            made.inspect_err(|_| self.0.allocations.give(counted))?;
+        let owner = Owner { buffer, context: self.0.clone(), origin: Origin::Pinned { _mapping } };
+        // SAFETY: the mapping is zeroed and coherent, and the owner keeps it.
         Ok(unsafe { Region::on_host(start, size, owner) })
     }
 }
@@ -136,19 +141,28 @@ unsafe impl Allocator for PinnedAllocator {
 /// wgpu locks a mapped buffer against the device. The layer under it does not.
 #[cfg(any(windows, target_os = "linux", target_os = "android"))]
 #[path = "persistent.rs"]
-mod persistent;
+pub(crate) mod persistent;
 
 #[cfg(not(any(windows, target_os = "linux", target_os = "android")))]
-mod persistent {
-    use super::{Error, ErrorKind, Result};
+pub(crate) mod persistent {
+    use std::ptr::NonNull;
+
+    use super::{Arc, Error, ErrorKind, Result};
+
+    pub enum Mapping {}
 
     pub fn is_possible(_: &wgpu::Device) -> bool {
         false
     }
 
-    pub fn map(_: &wgpu::Device, _: u64) -> Result<(wgpu::Buffer, std::ptr::NonNull<u8>)> {
-        Err(Error::new(ErrorKind::Unsupported, "this target has no Vulkan"))
+    pub fn open_importing(
+        _: &wgpu::Adapter,
+        _: &wgpu::DeviceDescriptor<'_>,
+    ) -> Option<(wgpu::Device, wgpu::Queue)> {
+        None
     }
 
-    pub fn unmap(_: &wgpu::Device, _: &wgpu::Buffer) {}
+    pub fn map(_: &wgpu::Device, _: u64) -> Result<(wgpu::Buffer, NonNull<u8>, Arc<Mapping>)> {
+        Err(Error::new(ErrorKind::Unsupported, "this target has no Vulkan"))
+    }
 }

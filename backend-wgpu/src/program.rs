@@ -12,7 +12,7 @@ use crate::Source;
 use crate::bindings::{Aside, Bindings};
 use crate::context::{Context, later};
 use crate::memory::create_buffer;
-use crate::reflection::{Reflection, refusal};
+use crate::reflection::{Reflection, UniformBinding, refusal};
 
 /// The bytes of the uniform that a batch of launches has its scalars in.
 pub(crate) const SCALARS_ROOM: usize = 64 << 10;
@@ -25,6 +25,8 @@ pub(crate) struct Dispatch {
     pub scalars: Vec<u8>,
     /// Only a browser needs any, and there a launch is alone in its batch.
     pub asides: Vec<Aside>,
+    /// The compiler's verdict, if that comes late.
+    pub compiled: Option<Arc<Signal>>,
 }
 
 struct Pipeline {
@@ -77,12 +79,12 @@ impl WgpuProgram {
         })
     }
 
-    /// This also returns the compiler's verdict, if that comes late.
-    pub fn bind(
-        &self,
-        grid: [u32; 3],
-        arguments: &[Argument],
-    ) -> Result<(Dispatch, Option<Arc<Signal>>)> {
+    /// The bytes that a launch takes of the batch's uniform.
+    pub fn scalars_len(&self) -> usize {
+        self.reflection.uniform.as_ref().map_or(0, UniformBinding::len)
+    }
+
+    pub fn bind(&self, grid: [u32; 3], arguments: &[Argument]) -> Result<Dispatch> {
         let context = &self.context;
         let mut bindings = Bindings::new(context, &self.reflection.storage, arguments)?;
         // A browser refuses writable bindings that overlap, as a repeated input's would.
@@ -106,9 +108,8 @@ impl WgpuProgram {
             entries.push(BindGroupEntry { binding: binding.index, resource });
         }
         let bind_group = context.bind_group(&pipeline.layout, &entries);
-        let dispatch =
-            Dispatch { pipeline: pipeline.raw.clone(), bind_group, grid, scalars, asides };
-        Ok((dispatch, pipeline.verdict.clone()))
+        let compiled = pipeline.verdict.clone();
+        Ok(Dispatch { pipeline: pipeline.raw.clone(), bind_group, grid, scalars, asides, compiled })
     }
 }
 

@@ -132,8 +132,13 @@ impl Reflection {
 }
 
 impl UniformBinding {
+    /// Its bytes, with the padding that some APIs read.
+    pub fn len(&self) -> usize {
+        self.size.next_multiple_of(16) as usize
+    }
+
     pub fn contents(&self, arguments: &[Argument]) -> Vec<u8> {
-        let mut bytes = vec![0; self.size.next_multiple_of(16) as usize];
+        let mut bytes = vec![0; self.len()];
         for (value, &(offset, _)) in scalars(arguments).zip(&self.numbers) {
             bytes[offset..][..value.as_bytes().len()].copy_from_slice(value.as_bytes());
         }

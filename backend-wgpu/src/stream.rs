@@ -9,7 +9,7 @@ use wgpu::{Buffer, BufferUsages, CommandEncoder};
 
 use crate::context::{Context, Unanswered, failed};
 use crate::event::WgpuEvent;
-use crate::launches::Submitter;
+use crate::launches::{Launch, Submitter};
 use crate::memory::{buffer_of, create_buffer, device_buffer_of, release};
 use crate::program::WgpuProgram;
 use crate::shaders::Shaders;
@@ -46,14 +46,14 @@ impl WgpuStream {
         }
     }
 
-    fn submit_launches(&mut self) {
+    fn flush_launches(&mut self) {
         if self.launched.take().is_some() {
-            self.context.submit_launches();
+            self.context.flush_launches();
         }
     }
 
     fn submit(&mut self, record: impl FnOnce(&mut Recording<'_>) -> Result<()>) -> Result<()> {
-        self.submit_launches();
+        self.flush_launches();
         self.context.run_due_callbacks();
         let Self { context, shaders, submission, parts, .. } = self;
         let mut was_submitted = false;
@@ -251,20 +251,22 @@ unsafe impl Stream for WgpuStream {
         grid: [u32; 3],
         arguments: &[Argument],
     ) -> Result<()> {
-        let program = program.downcast::<WgpuProgram>()?;
+        let scalars_len = program.downcast::<WgpuProgram>()?.scalars_len();
         let Self { context, submission, parts, launched, submitter, .. } = self;
         *submission = None;
         context.run_due_callbacks();
-        let ((dispatch, compiled), bound) = context.catching(|| program.bind(grid, arguments))?;
-        let (done, may_wait) = context.add_launch(dispatch);
+        let launch = Launch { program: program.clone(), grid, arguments: arguments.to_vec() };
+        let (done, may_wait) = context.add_launch(launch, scalars_len);
         // A launch by itself is not handed to another thread, which would only delay it.
         let follows_another =
             launched.replace(done.clone()).is_some_and(|it| it.status().is_pending());
         let is_handed_over = may_wait
             && follows_another
             && submitter.get_or_insert_with(|| Submitter::start(context.clone())).wake();
-        let submitted = if is_handed_over { None } else { context.submit_launches() };
-        parts.extend([compiled, bound, submitted, Some(done)].into_iter().flatten());
+        if !is_handed_over {
+            parts.extend(context.submit_launches()?);
+        }
+        parts.push(done);
         Ok(())
     }
 
@@ -291,7 +293,7 @@ unsafe impl Stream for WgpuStream {
         let mut parts = std::mem::take(&mut self.parts);
         // A launch's batch has a signal, which covers all work before it.
         if !parts.last().zip(self.launched.as_ref()).is_some_and(|(a, b)| Arc::ptr_eq(a, b)) {
-            self.submit_launches();
+            self.flush_launches();
             let done = Arc::<Signal>::default();
             self.context.finish_behind_queue(done.clone(), Ok(()));
             parts.push(done);

@@ -1,8 +1,8 @@
-//! What WGSL has only on some adapters, and what the library's own shaders cost a poll.
+//! What WGSL has only on some adapters, what the library's own shaders cost a poll, and when launches are submitted.
 
 use futures_lite::future::poll_once;
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
-use tensorferry_backend_wgpu::{Source, wgpu_31};
+use tensorferry_backend_wgpu::{Source, test_kernels, wgpu_31};
 use tensorferry_core::{
     Capabilities, DType, Device, Element, ErrorKind, Kernel, Options, Registry, Result, Scalar, f16,
 };
@@ -62,6 +62,27 @@ fn the_adapters_features_are_requested(device: &Device) {
     }
 }
 
+fn launches_precede_what_the_application_submits(device: &Device) {
+    let add = test_kernels().into_iter().find(|kernel| kernel.name() == "add").unwrap();
+    let stream = device.stream();
+    let mut counter = device.upload([0u32], [1]).wait().unwrap();
+    let mut seen = device.alloc(DType::U32, [1]).wait().unwrap();
+    for round in 1..=20 {
+        for _ in 0..50 {
+            device.launch(&add).donate(&mut counter).scalar(1u32).scalar(1u32).wait().unwrap();
+        }
+        let (gpu, queue) = wgpu_31::device_and_queue(device).unwrap();
+        let from = counter.lend(&stream).wait().unwrap();
+        let to = seen.lend_mut(&stream).wait().unwrap();
+        let [source, target] = [&from, &to].map(|loan| wgpu_31::buffer(loan).unwrap());
+        let mut encoder = gpu.create_command_encoder(&Default::default());
+        encoder.copy_buffer_to_buffer(source.buffer(), 0, target.buffer(), 0, 4);
+        queue.submit([encoder.finish()]);
+        drop((from, to));
+        assert_eq!(seen.to_vec::<u32>().wait().unwrap(), [50 * round]);
+    }
+}
+
 /// Listed before any device opens, since two listings of GL would race.
 fn adapters() -> &'static [wgpu::Adapter] {
     static LISTED: std::sync::OnceLock<Vec<wgpu::Adapter>> = std::sync::OnceLock::new();
@@ -97,6 +118,10 @@ fn main() -> std::process::ExitCode {
     let tests: [(_, fn(&Device)); _] = [
         ("kernels_have_what_is_reported", kernels_have_what_is_reported),
         ("the_adapters_features_are_requested", the_adapters_features_are_requested),
+        (
+            "launches_precede_what_the_application_submits",
+            launches_precede_what_the_application_submits,
+        ),
         (
             "a_first_checksum_compiles_on_another_thread",
             a_first_checksum_compiles_on_another_thread,

@@ -139,11 +139,14 @@ fn a_transposition_works_within_the_downlevel_limits(app: &App) {
 fn a_loss_is_noticed_without_the_callback(app: &App) {
     let [saved, unsaved] = [1u32, 2].map(|value| app.device.upload([value], [1]).wait().unwrap());
     saved.to_host().wait().unwrap();
+    let large = app.device.host_tensor(&vec![7u8; 100 << 20], [100 << 20]).wait().unwrap();
     app.gpu.destroy();
     assert_eq!(unsaved.to_bytes().wait().unwrap_err().kind(), ErrorKind::DeviceLost);
     assert_eq!(saved.to_vec::<u32>().wait().unwrap(), [1]);
     drop(app.gpu.poll(wgpu::PollType::wait_indefinitely()));
     assert_eq!(app.heard(), ["lost"]);
+    // By now wgpu has freed all of its buffers.
+    assert!(large.as_bytes().iter().all(|&byte| byte == 7));
 }
 
 fn the_applications_callbacks_may_drop_tensors_or_panic(app: &App) {

@@ -12,26 +12,31 @@ use tensorferry::{Checkpoint, Device, Entry, Error, ErrorKind, Group, Result, Te
 pub struct Ranks {
     /// Load over NCCL as one of so many processes, each of which reads only its share
     #[arg(long, value_name = "N", requires_all = ["rank", "rendezvous"], conflicts_with = "attach")]
-    ranks: Option<u32>,
+    world_size: Option<u32>,
 
     /// This process's number, from 0
-    #[arg(long, value_name = "R", requires = "ranks")]
+    #[arg(long, value_name = "R", requires = "world_size")]
     rank: Option<u32>,
 
     /// A new file that all ranks can reach. Rank 0 leaves NCCL's id there until they have joined
-    #[arg(long, value_name = "FILE", requires = "ranks")]
+    #[arg(long, value_name = "FILE", requires = "world_size")]
     rendezvous: Option<PathBuf>,
 
     /// The longest wait for another rank
-    #[arg(long, value_name = "SECONDS", default_value_t = 300, requires = "ranks")]
-    timeout: u32,
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, requires = "world_size")]
+    rank_timeout: u32,
 }
 
 pub struct Joined(Group);
 
 impl Ranks {
     pub fn join(&self, device: &Device) -> Result<Option<Joined>> {
-        let Self { ranks: Some(size), rank: Some(rank), rendezvous: Some(file), timeout } = self
+        let Self {
+            world_size: Some(size),
+            rank: Some(rank),
+            rendezvous: Some(file),
+            rank_timeout: timeout,
+        } = self
         else {
             return Ok(None);
         };
@@ -39,7 +44,10 @@ impl Ranks {
         let in_file = |error: Error| error.context(file.display());
         let id = match *rank {
             _ if rank >= size => {
-                return Err(Error::new(ErrorKind::InvalidInput, "--rank must be below --ranks"));
+                return Err(Error::new(
+                    ErrorKind::InvalidInput,
+                    "--rank must be below --world-size",
+                ));
             }
             0 => leave(file, Group::unique_id()?).map_err(in_file)?,
             _ => await_id(file, timeout).map_err(in_file)?,

@@ -85,6 +85,7 @@ pub use units::{ByteSize, GIB, KIB, MIB};
 #[doc(hidden)]
 pub mod __private {
     pub use crate::backend::executor::{GraphStep, Preparation, Routine};
+    pub use crate::backend::host_memory::pages_to_pin;
     pub use crate::backend::process::{ForkSafeMutex, Process};
     pub use crate::backend::region::provisional;
     pub use crate::backend::signal::outcome_of;
@@ -94,7 +95,7 @@ pub mod __private {
     pub use crate::file::read_exact_at;
     pub use crate::strided::Plan;
     pub use crate::sync::{Mutex, MutexGuard};
-    pub use crate::tensor::for_files::*;
+    pub use crate::tensor::private::*;
 
     pub mod pack {
         pub use crate::pack::{Job, Scheme, Step, TILE, UNIT, place_of_tile};

@@ -191,15 +191,19 @@ impl Checkpoint {
         let mut seen = HashSet::new();
         let names = names.into_iter().filter(|name| seen.insert(name.as_ref().to_owned()));
         let entries = names.map(|name| self.entry(name.as_ref()).cloned());
-        self.with_entries(entries.collect::<Result<Vec<_>>>()?)
+        self.of_entries(entries.collect::<Result<Vec<_>>>()?, Vec::new())
     }
 
     /// A checkpoint with the same metadata and other entries, such as a [slice](Entry::slice) or a
-    /// [cast](Entry::cast) of each. They load together, which is faster than one by one.
+    /// [cast](Entry::cast) of each. They load together, which is faster than one by one. It is as
+    /// [complete](Self::check_complete) as this one.
     pub fn with_entries(&self, entries: impl IntoIterator<Item = Entry>) -> Result<Self> {
-        let entries = entries.into_iter().collect();
+        self.of_entries(entries.into_iter().collect(), self.0.listing.missing.clone())
+    }
+
+    fn of_entries(&self, entries: Vec<Entry>, missing: Vec<Skipped>) -> Result<Self> {
         let version = self.0.listing.version.clone();
-        let listing = Listing { entries, version, ..Listing::new(self.format()) };
+        let listing = Listing { entries, missing, version, ..Listing::new(self.format()) };
         Self::with_metadata(self.0.name.clone(), listing, self.0.metadata.clone())
     }
 

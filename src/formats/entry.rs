@@ -295,8 +295,17 @@ impl Entry {
         })
     }
 
+    /// Makes a tensor that is read on its first use, as [`Checkpoint::attach`](crate::Checkpoint::attach) does.
+    pub fn attach(&self, device: &Device) -> Completion<'static, Tensor> {
+        let entries = [self.clone()];
+        let device = device.clone();
+        completion_on(&device.clone(), async move {
+            Ok(loading::attach(&device, &entries).await?.swap_remove(0))
+        })
+    }
+
     /// Writes its bytes to the start of `target`, which may be of any dtype, or memory that is not the
-    /// library's. Unlike [`TensorMut::write_from`], this fetches a remote entry without blocking.
+    /// library's.
     pub fn load_into<'a>(&'a self, target: &'a mut TensorMut) -> Completion<'a, ()> {
         completion_on(&target.device().clone(), loading::load_into(self, target))
     }

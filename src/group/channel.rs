@@ -181,7 +181,7 @@ fn timed_out(timeout: Duration) -> Error {
     let message = format!(
         "no answer came within {timeout:?}: another rank has died, is late, or has made another call"
     );
-    Error::new(ErrorKind::Io, message)
+    Error::new(ErrorKind::Unavailable, message)
 }
 
 pub(super) fn spawn(

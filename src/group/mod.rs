@@ -35,7 +35,8 @@ use crate::{Checkpoint, Completion, ComputeStream, Device, Error, ErrorKind, Res
 ///
 /// If the ranks disagree about a call, or one of them cannot read or hold its tensors, the call fails on
 /// all of them and the group stays usable. If a rank keeps the others waiting for longer than the
-/// timeout, the group fails for good. Dropping it fails the calls that have not finished.
+/// timeout, the group fails for good, as [`Unavailable`](ErrorKind::Unavailable). So it does, as
+/// [`Backend`](ErrorKind::Backend), if NCCL fails. Dropping it fails the calls that have not finished.
 ///
 /// ```no_run
 /// # use std::time::Duration;

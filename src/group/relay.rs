@@ -9,7 +9,7 @@ use tensorferry_backend_cuda::nccl::Call;
 use tensorferry_core::__private::{as_bytes, copy_bytes, is_on_device, reserve};
 
 use super::Message;
-use super::agreement::{Party, address};
+use super::agreement::{Peers, address};
 use super::channel::Channel;
 use crate::{Completion, DType, Error, ErrorKind, Loan, MIB, Result, Shape, Tensor, TensorMut};
 
@@ -27,12 +27,12 @@ impl Channel {
     /// The sender gives a message, and gets it back.
     pub fn relay(&self, route: Route, message: Option<Message>) -> Result<Message> {
         let Route { from, to } = route;
-        let (party, call) = match to {
+        let (peers, call) = match to {
             Some(to) => {
                 let peer = if from == self.rank { to } else { from };
-                (Party::With(peer), format!("a send from {from} to {to}"))
+                (Peers::With(peer), format!("a send from {from} to {to}"))
             }
-            None => (Party::All, format!("a broadcast from {from}")),
+            None => (Peers::All, format!("a broadcast from {from}")),
         };
         let invalid = |why: String| Err(Error::new(ErrorKind::InvalidInput, why));
         let own = match &message {
@@ -41,7 +41,7 @@ impl Channel {
             None if from != self.rank => Ok(None),
             _ => invalid(format!("in {call}, that rank gives a message, and no other does")),
         };
-        let terms = self.begin(party, &call, own)?;
+        let terms = self.begin(peers, &call, own)?;
         let moved = match message {
             Some(message) => self.give(route, message, terms.piece),
             None => {
@@ -50,7 +50,7 @@ impl Channel {
                 blank.and_then(|blank| self.take(route, blank, terms.piece))
             }
         };
-        self.confirm(party, moved.map_err(|error| self.fail(error))?)
+        self.confirm(peers, moved.map_err(|error| self.fail(error))?)
     }
 
     /// The outer error leaves the ranks out of step.

@@ -6,10 +6,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use tensorferry_core::__private::{as_bytes, copy_bytes};
+use tensorferry_core::__private::{as_bytes, completion_on, copy_bytes, write_part};
 
 use super::Message;
-use super::agreement::{GRAIN, Party, whole_grains};
+use super::agreement::{PIECE_ALIGNMENT, Peers, aligned_down};
 use super::channel::Channel;
 use super::message::Description;
 use super::relay::place;
@@ -19,7 +19,7 @@ use crate::{Checkpoint, DType, Entry, MIB, ReadAt, Result, Tensor, TensorMut};
 const LARGEST_BLOCK: u64 = 64 * MIB;
 
 /// Where each tensor lies.
-struct Row(Vec<Range<u64>>);
+struct FlatLayout(Vec<Range<u64>>);
 
 /// What a range of a row has of one tensor.
 struct Part {
@@ -29,10 +29,10 @@ struct Part {
     at: u64,
 }
 
-impl Row {
+impl FlatLayout {
     fn of(sizes: impl Iterator<Item = u64>) -> Self {
         let place = |next: &mut u64, size: u64| {
-            let start = std::mem::replace(next, (*next + size).next_multiple_of(GRAIN));
+            let start = std::mem::replace(next, (*next + size).next_multiple_of(PIECE_ALIGNMENT));
             Some(start..start + size)
         };
         Self(sizes.scan(0, place).collect())
@@ -40,7 +40,7 @@ impl Row {
 
     /// Where this tensor starts, or else the row ends.
     fn start_of(&self, tensor: usize) -> u64 {
-        self.0[..tensor].last().map_or(0, |before| before.end.next_multiple_of(GRAIN))
+        self.0[..tensor].last().map_or(0, |before| before.end.next_multiple_of(PIECE_ALIGNMENT))
     }
 
     fn parts(&self, range: Range<u64>) -> impl Iterator<Item = Part> {
@@ -59,7 +59,7 @@ impl Row {
 impl Channel {
     pub fn all_gather(&self, own: Message) -> Result<Vec<Message>> {
         let terms =
-            self.begin(Party::All, "an all_gather", own.describe(self.device()).map(Some))?;
+            self.begin(Peers::All, "an all_gather", own.describe(self.device()).map(Some))?;
         let blank = |it: Option<Description>| it.unwrap_or_default().blank(self.device());
         let all = terms.descriptions.into_iter().map(blank).collect::<Result<Vec<_>>>();
         let mut all = all.map_err(|error| self.fail(error))?;
@@ -69,7 +69,7 @@ impl Channel {
         let with_rank =
             all.iter().enumerate().flat_map(|(of, it)| it.live().map(move |it| (of, it)));
         let tensors: Vec<_> = with_rank.collect();
-        let row = Row::of(tensors.iter().map(|(_, tensor)| tensor.byte_len()));
+        let row = FlatLayout::of(tensors.iter().map(|(_, tensor)| tensor.byte_len()));
         let start = |rank| row.start_of(tensors.partition_point(|&(of, _)| of < rank));
         let shares: Vec<_> = (0..all.len()).map(|rank| start(rank)..start(rank + 1)).collect();
         let targets = tensors.iter().map(|&(of, like)| {
@@ -96,11 +96,11 @@ impl Channel {
             entries.len(),
             fingerprint.clone().unwrap_or(0)
         );
-        let terms = self.begin(Party::All, &call, fingerprint.map(|_| None))?;
+        let terms = self.begin(Peers::All, &call, fingerprint.map(|_| None))?;
 
-        let row = Row::of(entries.iter().map(Entry::byte_len));
+        let row = FlatLayout::of(entries.iter().map(Entry::byte_len));
         let total = row.start_of(entries.len());
-        let each = total.div_ceil(self.size.into()).next_multiple_of(GRAIN);
+        let each = total.div_ceil(self.size.into()).next_multiple_of(PIECE_ALIGNMENT);
         let start = |rank: u32| total.min(u64::from(rank) * each);
         let shares: Vec<_> = (0..self.size).map(|rank| start(rank)..start(rank + 1)).collect();
         let share = shares[self.rank as usize].clone();
@@ -123,14 +123,14 @@ impl Channel {
     /// Fills the targets. `fill` writes a range of this rank's share to the start of a block.
     fn share(
         &self,
-        row: &Row,
+        row: &FlatLayout,
         shares: &[Range<u64>],
         piece: u64,
         targets: Result<Vec<Option<TensorMut>>>,
         fill: impl Fn(Range<u64>, &mut TensorMut) -> Result<()>,
     ) -> Result<Vec<Tensor>> {
         let longest = shares.iter().map(|share| share.end - share.start).max().unwrap_or(0);
-        let block = whole_grains((piece / u64::from(self.size)).min(LARGEST_BLOCK).min(longest));
+        let block = aligned_down((piece / u64::from(self.size)).min(LARGEST_BLOCK).min(longest));
         let of_round = |share: &Range<u64>, round: u64| {
             let start = share.end.min(share.start + round * block);
             start..share.end.min(start + block)
@@ -144,8 +144,8 @@ impl Channel {
         let mut buffer = Vec::new();
         let mut step = targets.and_then(|targets| Ok((targets, read(0)?)));
         for round in 0..longest.div_ceil(block) {
-            let (mut targets, own) = self.confirm(Party::All, step)?;
-            let all = self.gather(Party::All, &own).map_err(|error| self.fail(error))?;
+            let (mut targets, own) = self.confirm(Peers::All, step)?;
+            let all = self.gather(Peers::All, &own).map_err(|error| self.fail(error))?;
             drop(own);
             step = read(round + 1).and_then(|next| {
                 for (start, share) in (0..).step_by(block as usize).zip(shares) {
@@ -158,7 +158,7 @@ impl Channel {
                 Ok((targets, next))
             });
         }
-        let (targets, _) = self.confirm(Party::All, step)?;
+        let (targets, _) = self.confirm(Peers::All, step)?;
         Ok(targets.into_iter().flatten().map(TensorMut::freeze).collect())
     }
 }
@@ -176,20 +176,20 @@ fn bytes_of(entry: &Entry, bytes: Range<u64>) -> Result<Entry> {
 /// What this rank reads of a checkpoint, as a row of its own.
 struct Share {
     entries: Vec<Entry>,
-    row: Row,
+    row: FlatLayout,
 }
 
 impl Share {
     fn new(entries: Vec<Entry>) -> Self {
-        Self { row: Row::of(entries.iter().map(Entry::byte_len)), entries }
+        Self { row: FlatLayout::of(entries.iter().map(Entry::byte_len)), entries }
     }
 
     fn write(&self, range: Range<u64>, block: &mut TensorMut) -> Result<()> {
         if self.entries.iter().all(Entry::is_a_source) {
-            return match range.is_empty() {
-                true => Ok(()),
-                false => block.write_from(Block { share: self, start: range.start }).wait(),
-            };
+            let source = Block { share: self, start: range.start };
+            let len = if range.is_empty() { 0 } else { block.byte_len() };
+            return completion_on(&block.device().clone(), write_part(block, 0, len, &source))
+                .wait();
         }
         let mut bytes = Vec::new();
         for part in self.row.parts(range) {

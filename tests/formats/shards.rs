@@ -130,4 +130,10 @@ fn a_tensor_that_its_shard_lacks_fails_only_what_needs_it() {
     assert_fails(checkpoint.select(["a", "extra"]), ErrorKind::Format, &words);
     assert!(checkpoint.warnings()[0].contains("\"extra\""));
     assert_fails(checkpoint.check_complete(), ErrorKind::Format, &words);
+    let again = checkpoint.with_entries(checkpoint.entries().to_vec()).unwrap();
+    assert_fails(again.load(&cpu(1 << 20)).wait(), ErrorKind::Format, &words);
+    let entry = checkpoint.entry("a").unwrap();
+    let attached = entry.attach(&cpu(1 << 20)).wait().unwrap();
+    assert!(!attached.is_on_device());
+    assert_eq!(attached.checksum().wait().unwrap(), entry.checksum().wait().unwrap());
 }

@@ -94,7 +94,7 @@ fn a_rank_that_makes_no_call_times_the_others_out() {
         let (own, bytes) = noisy(&it.device, MIB, 1);
         group.all_gather(&own).wait().unwrap();
         if it.rank == 0 {
-            assert_fails(group.all_gather(&own).wait(), ErrorKind::Io, &["within 5s"]);
+            assert_fails(group.all_gather(&own).wait(), ErrorKind::Unavailable, &["within 5s"]);
             assert_holds(&own, &bytes);
         }
         it.meet("end");
@@ -106,7 +106,7 @@ fn a_rank_that_never_joins_times_the_others_out() {
     on_ranks(1, |it| {
         let join = |device, rank| Group::join(device, rank, 2, it.id(), SHORT / 5).wait();
         assert_fails(join(&it.device, 2), InvalidInput, &["no rank 2"]);
-        assert_fails(join(&it.device, 0), ErrorKind::Io, &["joining", "within 1s"]);
+        assert_fails(join(&it.device, 0), ErrorKind::Unavailable, &["joining", "within 1s"]);
         let cpu = tensorferry::open(Options::new().device("cpu")).wait().unwrap();
         assert_fails(join(&cpu, 0), ErrorKind::Unsupported, &["CUDA device"]);
     });

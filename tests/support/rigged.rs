@@ -37,6 +37,7 @@ struct Levers {
     /// For each call: how many go through first, and what happens to the next.
     set: Mutex<HashMap<Call, (u32, Lever)>>,
     free_memory: AtomicU64,
+    packs_fast: bool,
 }
 
 impl Levers {
@@ -86,7 +87,17 @@ impl Rig {
         manager: fn() -> M,
         options: Options,
     ) -> Self {
-        let levers = Arc::new(Levers { free_memory: bytes.into(), ..Levers::default() });
+        Self::open(Levers { free_memory: bytes.into(), ..Levers::default() }, manager, options)
+    }
+
+    /// A device on which `Pack::Auto` packs.
+    pub fn with_fast_packing(options: Options) -> Self {
+        let levers = Levers { free_memory: u64::MAX.into(), packs_fast: true, ..Levers::default() };
+        Self::open(levers, || GenericTransferManager, options)
+    }
+
+    fn open<M: TransferManager>(levers: Levers, manager: fn() -> M, options: Options) -> Self {
+        let levers = Arc::new(levers);
         let id = PlatformId::CPU;
         let mut registry = Registry::new();
         let cpu = tensorferry::registry().platform(id).unwrap().clone();
@@ -154,7 +165,9 @@ impl Platform for Rigged<Arc<dyn Platform>> {
 
 impl Executor for Rigged<Arc<dyn Executor>> {
     fn capabilities(&self) -> Capabilities {
-        self.0.capabilities()
+        let mut capabilities = self.0.capabilities();
+        capabilities.fast_packing = self.1.packs_fast;
+        capabilities
     }
 
     fn compile(&self, source: &dyn KernelSource) -> Result<Arc<dyn Program>> {

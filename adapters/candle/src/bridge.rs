@@ -130,13 +130,7 @@ impl Bridge {
     pub(crate) fn load(&self, entry: &Entry) -> Result<Tensor> {
         #[cfg(feature = "cuda")]
         if let Some(allocator) = &self.allocator {
-            let fill = |target: &mut tensorferry::TensorMut| match target.write_from(entry).wait() {
-                // It is fetched in ranges, which only a load waits for.
-                Err(error) if error.kind() == tensorferry::ErrorKind::Unsupported => {
-                    target.copy_from(&entry.load(self.device()).wait()?).wait()
-                }
-                written => written,
-            };
+            let fill = |target: &mut tensorferry::TensorMut| entry.load_into(target).wait();
             return allocator.filled(self.stream(), entry.dtype(), entry.shape(), fill);
         }
         host::read(entry)

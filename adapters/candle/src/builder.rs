@@ -78,18 +78,13 @@ impl Source {
         let mut attached = lock(&self.attached);
         let tensor = match attached.get(&key).and_then(Weak::upgrade) {
             Some(tensor) => tensor,
-            None => Arc::new(self.attach(cast).map_err(Error::wrap)?),
+            None => Arc::new(cast.attach(self.bridge.device()).wait().map_err(Error::wrap)?),
         };
         attached.insert(key, Arc::downgrade(&tensor));
         drop(attached);
         block
             .add(lender, tensor)
             .map_err(|error| error.context(format!("loading {}", entry.name())))
-    }
-
-    fn attach(&self, entry: Entry) -> tensorferry::Result<tensorferry::Tensor> {
-        let alone = self.checkpoint.with_entries([entry])?.attach(self.bridge.device()).wait()?;
-        Ok(alone.into_values().next().expect("it has one"))
     }
 }
 

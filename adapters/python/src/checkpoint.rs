@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyKeyError;
+use pyo3::exceptions::{PyKeyError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyIterator, PyList, PyTuple};
 use tensorferry::{ByteSize, CheckpointWriter, Completion, ErrorKind, Format, MetadataValue};
@@ -71,7 +71,7 @@ impl Checkpoint {
 
     fn __getitem__(&self, name: &str) -> PyResult<Entry> {
         match self.0.entry(name) {
-            Ok(entry) => Ok(Entry { entry: entry.clone(), checkpoint: self.0.clone() }),
+            Ok(entry) => Ok(Entry { entry: entry.clone() }),
             Err(error) if error.kind() == ErrorKind::InvalidInput => {
                 Err(PyKeyError::new_err(error.to_string()))
             }
@@ -122,18 +122,17 @@ fn tensors(
 #[pyclass(frozen, module = "tensorferry")]
 pub struct Entry {
     pub entry: tensorferry::Entry,
-    checkpoint: tensorferry::Checkpoint,
 }
 
 impl Entry {
-    fn with(&self, entry: tensorferry::Result<tensorferry::Entry>) -> PyResult<Self> {
-        Ok(Self { entry: entry.or_raise()?, checkpoint: self.checkpoint.clone() })
+    fn of(entry: tensorferry::Result<tensorferry::Entry>) -> PyResult<Self> {
+        Ok(Self { entry: entry.or_raise()? })
     }
 
-    pub fn read_ahead(all: &[PyRef<'_, Self>], device: &Device) -> PyResult<Vec<Self>> {
+    pub fn read_ahead(all: &[PyRef<'_, Self>], device: &Device) -> Vec<Self> {
         let entries: Vec<_> = all.iter().map(|it| it.entry.clone()).collect();
         let ahead = tensorferry::Entry::read_ahead(&entries, &device.inner);
-        all.iter().zip(ahead).map(|(old, entry)| old.with(Ok(entry))).collect()
+        ahead.into_iter().map(|entry| Self { entry }).collect()
     }
 }
 
@@ -176,19 +175,23 @@ impl Entry {
 
     #[pyo3(signature = (axis, start, stop, step=1))]
     fn slice(&self, axis: usize, start: u64, stop: u64, step: i64) -> PyResult<Self> {
-        self.with(self.entry.slice(axis, start..stop).and_then(|entry| entry.step_by(axis, step)))
+        // The library's negative steps walk `start..stop` backwards, and Python's start at `start`.
+        if step < 1 {
+            return Err(PyValueError::new_err(format!("the step must be at least 1, not {step}")));
+        }
+        Self::of(self.entry.slice(axis, start..stop).and_then(|entry| entry.step_by(axis, step)))
     }
 
     fn reshape(&self, shape: Vec<u64>) -> PyResult<Self> {
-        self.with(self.entry.reshape(shape))
+        Self::of(self.entry.reshape(shape))
     }
 
     fn permute(&self, axes: Vec<usize>) -> PyResult<Self> {
-        self.with(self.entry.permute(&axes))
+        Self::of(self.entry.permute(&axes))
     }
 
     fn cast(&self, dtype: &str) -> PyResult<Self> {
-        self.with(dtype.parse().and_then(|dtype| self.entry.cast(dtype)))
+        Self::of(dtype.parse().and_then(|dtype| self.entry.cast(dtype)))
     }
 
     fn checksum(&self, py: Python<'_>) -> PyResult<u32> {
@@ -200,10 +203,7 @@ impl Entry {
     }
 
     fn attach(&self, py: Python<'_>, device: &Device) -> PyResult<Tensor> {
-        let alone = self.checkpoint.with_entries([self.entry.clone()]).or_raise()?;
-        let (_, tensor) =
-            tensors(py, device, alone.attach(&device.inner))?.pop_first().expect("it has one");
-        Ok(tensor)
+        Ok(Tensor::new(device, wait(py, self.entry.attach(&device.inner))?))
     }
 
     fn __repr__(&self) -> String {

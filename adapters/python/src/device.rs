@@ -70,9 +70,9 @@ impl Device {
         let mut tensor = self.import(array)?;
         if is_shared(&tensor) {
             tensor = wait(py, tensor.copy())?.freeze();
-            // The caller may change the array as soon as this returns.
-            wait(py, tensor.ready())?;
         }
+        // Either copy is only queued, and the caller may change the array as soon as this returns.
+        wait(py, tensor.ready())?;
         Ok(Tensor::new(self, tensor))
     }
 
@@ -144,7 +144,7 @@ impl Device {
     }
 
     /// The same entries, which are fetched ahead of whoever loads all of them in this order.
-    fn _read_ahead(&self, entries: Vec<PyRef<'_, Entry>>) -> PyResult<Vec<Entry>> {
+    fn _read_ahead(&self, entries: Vec<PyRef<'_, Entry>>) -> Vec<Entry> {
         Entry::read_ahead(&entries, self)
     }
 

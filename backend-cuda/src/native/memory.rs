@@ -8,8 +8,9 @@ use cudarc::driver::sys::{
     CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_DEVICEMAP,
     CU_MEMHOSTREGISTER_PORTABLE,
 };
-use tensorferry_core::backend::{AddressSpace, Allocator, HostAllocator, Region, RegionOwner};
-use tensorferry_core::{Error, ErrorKind, KIB, MIB, Result};
+use tensorferry_core::__private::pages_to_pin;
+use tensorferry_core::backend::{AddressSpace, Allocator, Region, RegionOwner};
+use tensorferry_core::{Error, ErrorKind, KIB, Result};
 
 use super::context::Context;
 use super::driver::{Handle, call};
@@ -86,14 +87,8 @@ impl PinnedAllocator {
         if self.0.card.maps_host_memory() { flag } else { 0 }
     }
 
-    /// Several times faster than letting the driver allocate, which faults small pages in on one thread.
     fn register(&self, size: u64) -> Result<Region> {
-        let pages = HostAllocator::new("cuda-pinned").allocate(size)?.span();
-        // SAFETY: the pages are new, and nobody else has them.
-        let bytes = unsafe { pages.host_bytes_mut() };
-        keep_from_children(bytes);
-        fault_in(bytes);
-        let start = NonNull::from(bytes).cast::<u8>();
+        let (start, pages) = pages_to_pin(size)?;
         let raw = Handle(start.as_ptr().cast::<c_void>());
         let flags = CU_MEMHOSTREGISTER_PORTABLE | self.if_mappable(CU_MEMHOSTREGISTER_DEVICEMAP);
         // SAFETY: the pages stay mapped until after they are unregistered.
@@ -120,38 +115,6 @@ impl PinnedAllocator {
             Ok(Region::on_host(start, size, Pinned::until_dropped(Release(self.0.clone(), free))))
         }
     }
-}
-
-/// A fork would copy pinned pages at once, at about 1 GB/s, since it cannot share them.
-fn keep_from_children(pages: &mut [u8]) {
-    #[cfg(target_os = "linux")]
-    // SAFETY: this changes nothing here, and a forked child touches no pinned memory that it inherits.
-    unsafe {
-        libc::madvise(pages.as_mut_ptr().cast(), pages.len(), libc::MADV_DONTFORK);
-    }
-    let _ = pages;
-}
-
-fn fault_in(bytes: &mut [u8]) {
-    const LEAST_SHARE: usize = 4 * MIB as usize;
-    const MAX_THREADS: usize = 16;
-    let touch = |share: &mut [u8]| {
-        for byte in share.iter_mut().step_by(PinnedAllocator::PAGE as usize) {
-            // SAFETY: a reference is valid to write. Volatile, since the byte is zero already.
-            unsafe { std::ptr::write_volatile(byte, 0) };
-        }
-    };
-    if bytes.len() <= LEAST_SHARE {
-        return touch(bytes);
-    }
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-    let share = bytes.len().div_ceil(threads).next_multiple_of(LEAST_SHARE);
-    std::thread::scope(|scope| {
-        for share in bytes.chunks_mut(share) {
-            // A share that gets no thread is faulted in by the driver.
-            drop(std::thread::Builder::new().spawn_scoped(scope, move || touch(share)));
-        }
-    });
 }
 
 // SAFETY: both ways give whole, fresh pages, and each region keeps the context alive.

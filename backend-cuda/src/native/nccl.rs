@@ -155,7 +155,7 @@ pub enum Call {
         to: u64,
     },
     /// Both at once.
-    Swap {
+    SendRecv {
         peer: u32,
         from: u64,
         to: u64,
@@ -264,7 +264,7 @@ impl Communicator {
             nccl.check(match call {
                 Call::Send { peer, from } => send(peer, from),
                 Call::Recv { peer, to } => recv(peer, to),
-                Call::Swap { peer, from, to } => {
+                Call::SendRecv { peer, from, to } => {
                     // The end of a group reports the failures within it.
                     nccl.check((nccl.ncclGroupStart)())?;
                     send(peer, from);

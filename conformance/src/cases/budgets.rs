@@ -1,5 +1,6 @@
 //! Budgets that change while the device is open.
 
+use tensorferry_core::__private::write_part;
 use tensorferry_core::{DType, ErrorKind, MIB, Options};
 
 use crate::Subject;
@@ -62,10 +63,11 @@ async fn a_tensor_that_no_longer_fits_stays_usable(subject: &Subject) -> Verdict
     let mut replaced = device.alloc(DType::U8, [9 * MIB]).await?;
     for (budget, source) in [(32 * MIB, &bytes), (4 * MIB, &model)] {
         device.set_budget(budget).await?;
-        replaced.write_from(&source[..]).await?;
+        write_part(&mut replaced, 0, 9 * MIB, &&source[..]).await?;
         same_bytes(&replaced.to_vec::<u8>().await?, source)?;
     }
-    refused(replaced.write_from(&bytes[1..]).await, ErrorKind::OutOfBounds, &["source"])?;
+    let short = write_part(&mut replaced, 0, 9 * MIB, &&bytes[1..]).await;
+    refused(short, ErrorKind::OutOfBounds, &["source"])?;
     Ok(())
 }
 

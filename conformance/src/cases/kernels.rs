@@ -6,6 +6,7 @@ use crate::check::*;
 cases![
     a_kernel_takes_tensors_and_scalars_and_is_compiled_once,
     inputs_and_outputs_may_be_neighbours_or_repeat,
+    a_burst_of_launches_keeps_its_order_and_its_scalars,
     empty_tensors_and_empty_grids_are_ordinary,
     evicted_inputs_come_back_together,
     a_compile_error_has_the_compilers_message,
@@ -65,6 +66,28 @@ async fn inputs_and_outputs_may_be_neighbours_or_repeat(subject: &Subject) -> Ve
     }
     all_are(&x, 2).await?;
     all_are(&y, 7).await
+}
+
+/// A backend may submit them together, but not past an upload into memory that they have read.
+async fn a_burst_of_launches_keeps_its_order_and_its_scalars(subject: &Subject) -> Verdict {
+    let device = subject.open().await?;
+    let axpy = subject.kernel("axpy")?;
+    let mut x = filled(&device, 64, 1).await?;
+    let mut y = device.alloc(DType::U32, [64]).await?;
+    let mut expected = 1u32;
+    let mut added = 0u32;
+    for step in 0..1000u32 {
+        if step % 400 == 399 {
+            added = step;
+            y.write(&[added; 64]).await?;
+        }
+        let factor = 2 * step + 3;
+        let launch = device.launch(axpy).input(&x).input(&y).output(DType::U32, [64]);
+        [x] = launch.scalar(factor).scalar(64u32).await?;
+        expected = expected.wrapping_mul(factor).wrapping_add(added);
+    }
+    ensure_eq!(x.to_vec::<u32>().await?, [expected; 64]);
+    Ok(())
 }
 
 async fn empty_tensors_and_empty_grids_are_ordinary(subject: &Subject) -> Verdict {

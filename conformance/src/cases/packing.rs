@@ -20,6 +20,7 @@ cases![
     #[cfg(not(target_family = "wasm"))]
     with_a_spill_file_nothing_is_refused_for_room,
     auto_packs_only_where_the_device_says_it_is_faster,
+    auto_spreads_repacking_over_passes_and_pins_little_for_it,
 ];
 
 async fn open(subject: &Subject, options: Options) -> Verdict<Device> {
@@ -254,5 +255,21 @@ async fn auto_packs_only_where_the_device_says_it_is_faster(subject: &Subject) -
     ensure_eq!(round_trip(&device, &weights(64 * KIB, 1), DType::BF16).await?, 1.0);
     let off = subject.open_with(Options::new().pack(Pack::Off)).await?;
     ensure_eq!(round_trip(&off, &weights(4 * MIB, 1), DType::BF16).await?, 1.0);
+    Ok(())
+}
+
+async fn auto_spreads_repacking_over_passes_and_pins_little_for_it(subject: &Subject) -> Verdict {
+    const SIZE: u64 = 6 * MIB;
+    let device = subject.open_with(Options::new().budget(SIZE).prefetch(false)).await?;
+    require(&device, Need::FastPacking)?;
+    let tensors = load_weights(&device, 6, SIZE).await?;
+    let mut up = 0;
+    for number in 1..=7 {
+        let down;
+        (up, down) = pass(&device, &tensors).await?;
+        ensure!(down <= 2 * SIZE, number, down);
+    }
+    ensure!(up * 145 <= 6 * SIZE * 100, up);
+    ensure!(device.stats().peak_host <= 7 * SIZE, device.stats());
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use super::{Allocator, Region, RegionOwner};
+use super::{Allocator, Region, RegionOwner, Span};
 use crate::error::{Error, ErrorKind, Result};
 use crate::units::ByteSize;
 
@@ -92,4 +92,47 @@ pub(crate) fn advise_huge_pages(start: *mut u8, len: usize) {
             libc::madvise(start.wrapping_add(skip).cast(), whole_pages, libc::MADV_HUGEPAGE);
         }
     }
+}
+
+/// Zeroed pages for a driver to pin, and their owner. That is several times faster than letting the driver
+/// allocate, which faults small pages in on one thread.
+pub fn pages_to_pin(size: u64) -> Result<(NonNull<u8>, Span)> {
+    let pages = HostAllocator::new("pinned").allocate(size)?.span();
+    // SAFETY: the pages are new, and nobody else has them.
+    let bytes = unsafe { pages.host_bytes_mut() };
+    keep_from_children(bytes);
+    fault_in(bytes);
+    Ok((NonNull::from(bytes).cast(), pages))
+}
+
+/// A fork would copy pinned pages at once, at about 1 GB/s, since it cannot share them.
+fn keep_from_children(pages: &mut [u8]) {
+    #[cfg(target_os = "linux")]
+    // SAFETY: this changes nothing here, and a forked child touches no pinned memory that it inherits.
+    unsafe {
+        libc::madvise(pages.as_mut_ptr().cast(), pages.len(), libc::MADV_DONTFORK);
+    }
+    let _ = pages;
+}
+
+fn fault_in(bytes: &mut [u8]) {
+    const LEAST_SHARE: usize = 4 << 20;
+    const MAX_THREADS: usize = 16;
+    let touch = |share: &mut [u8]| {
+        for byte in share.iter_mut().step_by(PAGE) {
+            // SAFETY: a reference is valid to write. Volatile, since the byte is zero already.
+            unsafe { std::ptr::write_volatile(byte, 0) };
+        }
+    };
+    if bytes.len() <= LEAST_SHARE {
+        return touch(bytes);
+    }
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+    let share = bytes.len().div_ceil(threads).next_multiple_of(LEAST_SHARE);
+    std::thread::scope(|scope| {
+        for share in bytes.chunks_mut(share) {
+            // A share that gets no thread is faulted in by the driver.
+            drop(std::thread::Builder::new().spawn_scoped(scope, move || touch(share)));
+        }
+    });
 }

@@ -10,7 +10,7 @@ mod available_memory;
 #[cfg(target_os = "linux")]
 mod cgroup;
 pub(crate) mod executor;
-mod host_memory;
+pub(crate) mod host_memory;
 mod platform;
 pub(crate) mod process;
 mod program;

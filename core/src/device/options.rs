@@ -27,7 +27,7 @@ impl Options {
     }
 
     /// The defaults, changed by `TENSORFERRY_DEVICE` and `TENSORFERRY_BUDGET` where they are set
-    /// and not empty. The library reads the environment nowhere else.
+    /// and not empty. No other call reads these.
     pub fn from_env() -> Result<Self> {
         fn variable<T: FromStr<Err = Error>>(name: &str) -> Result<Option<T>> {
             let value = std::env::var_os(name).filter(|value| !value.is_empty());

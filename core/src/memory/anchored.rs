@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use slab::Slab;
 
+use super::free_list::{id_of, key};
 use super::{Block, FreeList, NodeId, Pending, rounded};
 use crate::backend::{AddressSpace, Allocator, Region};
 use crate::error::{Error, ErrorKind, Result};
@@ -86,21 +87,21 @@ impl Anchored {
             let [mapped, budget] = [mapped, budget].map(ByteSize);
             return Err(refusal(format!("its pages would take {mapped} of a budget of {budget}")));
         }
-        Ok(self.anchors.insert(anchor) as NodeId)
+        Ok(id_of(self.anchors.insert(anchor)))
     }
 
     pub fn remove_anchor(&mut self, anchor: NodeId) {
         if self.is_taken(anchor) {
-            self.anchors[anchor as usize].is_removed = true;
+            self.anchors[key(anchor)].is_removed = true;
         } else {
-            let Anchor { range, node, .. } = self.anchors.remove(anchor as usize);
+            let Anchor { range, node, .. } = self.anchors.remove(key(anchor));
             self.ranges[range].give(node, Fences::default());
         }
     }
 
     /// Until its last block is back, nobody knows what work still uses its pages.
     pub fn is_taken(&self, anchor: NodeId) -> bool {
-        self.anchors[anchor as usize].is_taken
+        self.anchors[key(anchor)].is_taken
     }
 
     pub fn reserved(&self) -> u64 {
@@ -109,7 +110,7 @@ impl Anchored {
 
     /// The bytes that [`take`](Self::take) would map.
     pub fn unmapped(&self, anchor: NodeId) -> u64 {
-        let anchor = &self.anchors[anchor as usize];
+        let anchor = &self.anchors[key(anchor)];
         let size = self.ranges[anchor.range][anchor.node].size;
         let pages = self.pages_under(self.offset(anchor), size);
         (pages.end - pages.start - self.pages.range(pages).count() as u64) * self.page_size
@@ -117,7 +118,7 @@ impl Anchored {
 
     /// The anchor's block, with the earlier uses of its pages. After a failure, the new ones are idle.
     pub fn take(&mut self, anchor: NodeId, size: u64) -> Result<(Block, Fences)> {
-        let offset = self.offset(&self.anchors[anchor as usize]);
+        let offset = self.offset(&self.anchors[key(anchor)]);
         for number in self.pages_under(offset, size) {
             if !self.pages.contains_key(&number) {
                 self.space.map(number * self.page_size, self.page_size)?;
@@ -131,7 +132,7 @@ impl Anchored {
             page.blocks += 1;
             uses.merge(&page.uses);
         }
-        self.anchors[anchor as usize].is_taken = true;
+        self.anchors[key(anchor)].is_taken = true;
         let span = self.region.span().into_part(offset, size);
         Ok((Block { span, node: anchor, dedicated: true, is_anchored: true }, uses))
     }
@@ -143,7 +144,7 @@ impl Anchored {
             self.idle_pages += usize::from(page.blocks == 0);
             page.uses.merge(uses);
         }
-        let anchor = &mut self.anchors[block.node as usize];
+        let anchor = &mut self.anchors[key(block.node)];
         anchor.is_taken = false;
         if anchor.is_removed {
             self.remove_anchor(block.node);

@@ -36,7 +36,10 @@ impl Unpooled {
 impl Backing for Unpooled {
     fn take(&mut self, size: u64) -> Option<(Block, Fences)> {
         let span = self.fresh.swap_remove(self.fresh.iter().position(|span| span.size() == size)?);
-        Some((Block { span, node: 0, dedicated: true, is_anchored: false }, Fences::default()))
+        Some((
+            Block { span, node: super::NodeId::MIN, dedicated: true, is_anchored: false },
+            Fences::default(),
+        ))
     }
 
     fn give(&mut self, block: Block, uses: Fences) {

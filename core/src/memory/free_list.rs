@@ -4,6 +4,7 @@
 //! for the fences that a free range carries.
 
 use std::iter::successors;
+use std::num::NonZeroU32;
 use std::ops::Index;
 
 use slab::Slab;
@@ -11,14 +12,23 @@ use slab::Slab;
 use super::bins::Bins;
 use crate::order::Fences;
 
-pub(crate) type NodeId = u32;
+/// One more than a slab's key, so that a link to none takes no further room.
+pub(crate) type NodeId = NonZeroU32;
+
+pub(super) fn key(id: NodeId) -> usize {
+    id.get() as usize - 1
+}
+
+pub(super) fn id_of(key: usize) -> NodeId {
+    NodeId::MIN.saturating_add(key as u32)
+}
 
 /// How many nodes of a request's own class are tried before a larger class is split.
 const CLASS_PROBES: usize = 4;
 
 /// A range of one region, linked to its neighbours there.
 pub(crate) struct Node {
-    pub region: usize,
+    region: u32,
     pub offset: u64,
     pub size: u64,
     pub free: bool,
@@ -31,6 +41,10 @@ pub(crate) struct Node {
 }
 
 impl Node {
+    pub fn region(&self) -> usize {
+        self.region as usize
+    }
+
     pub fn end(&self) -> u64 {
         self.offset + self.size
     }
@@ -41,7 +55,7 @@ impl Node {
 
     fn taken(region: usize, offset: u64, size: u64) -> Self {
         Self {
-            region,
+            region: region as u32,
             offset,
             size,
             free: false,
@@ -64,20 +78,20 @@ impl Index<NodeId> for FreeList {
     type Output = Node;
 
     fn index(&self, id: NodeId) -> &Node {
-        &self.nodes[id as usize]
+        &self.nodes[key(id)]
     }
 }
 
 impl FreeList {
     /// Adds a region as one taken node.
     pub fn add_region(&mut self, region: usize, size: u64) -> NodeId {
-        self.nodes.insert(Node::taken(region, 0, size)) as NodeId
+        id_of(self.nodes.insert(Node::taken(region, 0, size)))
     }
 
     /// Forgets a free node that is a whole region.
     pub fn remove_region(&mut self, id: NodeId) -> Node {
         self.claim(id);
-        self.nodes.remove(id as usize)
+        self.nodes.remove(key(id))
     }
 
     /// A free node of at least `size`.
@@ -156,9 +170,9 @@ impl FreeList {
             return None;
         }
         let after = node.after;
-        let rest = Node::taken(node.region, node.offset + size, node.size - size);
+        let rest = Node::taken(node.region(), node.offset + size, node.size - size);
         let rest = Node { uses: node.uses.clone(), before: Some(id), after, ..rest };
-        let rest = self.nodes.insert(rest) as NodeId;
+        let rest = id_of(self.nodes.insert(rest));
         let node = self.node(id);
         (node.size, node.after) = (size, Some(rest));
         if let Some(after) = after {
@@ -169,7 +183,7 @@ impl FreeList {
 
     /// Merges a taken node into the taken node before it.
     pub fn join(&mut self, first: NodeId, second: NodeId) {
-        let second = self.nodes.remove(second as usize);
+        let second = self.nodes.remove(key(second));
         let node = self.node(first);
         node.size += second.size;
         node.after = second.after;
@@ -195,6 +209,6 @@ impl FreeList {
     }
 
     fn node(&mut self, id: NodeId) -> &mut Node {
-        &mut self.nodes[id as usize]
+        &mut self.nodes[key(id)]
     }
 }

@@ -131,10 +131,18 @@ impl HostPool {
             found = pools.take(size, &self.pinning)?;
         }
         pools.peak = pools.peak.max(pools.usage().reserved());
-        Ok(found.map(|(block, pinned)| {
-            self.live.fetch_add(block.span.size(), Ordering::Relaxed);
-            self.block(Memory::Pooled(block), size, pinned)
-        }))
+        Ok(found.map(|(block, pinned)| self.pooled(block, size, pinned)))
+    }
+
+    /// `size` bytes of a pinned block that is cached for requests of `whole` bytes.
+    pub fn take_cached(self: &Arc<Self>, size: u64, whole: u64) -> Option<Arc<HostBlock>> {
+        let (block, _) = self.pools.lock().pinned.as_mut()?.take(rounded(whole))?;
+        Some(self.pooled(block, size, true))
+    }
+
+    fn pooled(self: &Arc<Self>, block: Block, size: u64, pinned: bool) -> Arc<HostBlock> {
+        self.live.fetch_add(block.span.size(), Ordering::Relaxed);
+        self.block(Memory::Pooled(block), size, pinned)
     }
 
     /// Memory for a kernel's result, outside the budget, where it cannot stand in an eviction's way.
@@ -176,6 +184,12 @@ impl HostPool {
 
     pub fn live(&self) -> u64 {
         self.live.load(Ordering::Relaxed)
+    }
+
+    /// The most that it may pin.
+    pub fn pinned_limit(&self) -> u64 {
+        let pools = self.pools.lock();
+        pools.budget.min(pools.pinned_budget)
     }
 
     pub fn usage(&self) -> HostUsage {

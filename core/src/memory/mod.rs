@@ -48,7 +48,7 @@ pub(crate) struct Block {
 #[cfg(test)]
 impl Block {
     pub fn of(span: Span) -> Self {
-        Self { span, node: NodeId::default(), dedicated: false, is_anchored: false }
+        Self { span, node: NodeId::MIN, dedicated: false, is_anchored: false }
     }
 }
 

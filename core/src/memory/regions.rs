@@ -124,7 +124,7 @@ impl RegionPool {
                 continue;
             }
             let node = self.lists[kind].remove_region(id);
-            let region = self.regions.remove(node.region);
+            let region = self.regions.remove(node.region());
             self.reserved -= region.size();
             self.freeing
                 .extend(self.disposal.as_ref().map(|it| (region.size(), it.drop_soon(region))));
@@ -184,7 +184,7 @@ impl RegionPool {
         let size = if dedicated { list[node].size } else { size };
         let list = &mut self.lists[usize::from(dedicated)];
         let uses = list.take_from(node, size);
-        let span = self.regions[list[node].region].span().into_part(list[node].offset, size);
+        let span = self.regions[list[node].region()].span().into_part(list[node].offset, size);
         self.taken += size;
         self.peak_taken = self.peak_taken.max(self.taken);
         Some((Block { span, node, dedicated, is_anchored: false }, uses))

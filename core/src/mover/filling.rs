@@ -7,7 +7,7 @@ use super::host::{Claimant, allocate_in_task};
 use super::lock::Mover;
 use crate::error::Result;
 use crate::order::{Fences, Operation, Work};
-use crate::residency::{Access, Backup, Hold};
+use crate::residency::{Access, Backup, Gauge, Hold};
 use crate::trace::Label;
 use crate::transfer::{Joined, Link, Target, UploadProgress};
 
@@ -44,7 +44,7 @@ async fn fill_all(mover: &Arc<Mover>, holds: &mut [Hold]) -> Result<()> {
         // Packed bytes cross the link as they are.
         match link.is_small(arrival.hold.size) && !matches!(arrival.value, Backup::Packed(_)) {
             true => small.push(arrival),
-            false => fill_one(link, arrival).await?,
+            false => fill_one(mover, arrival).await?,
         }
     }
     while small.len() > 1 {
@@ -52,7 +52,7 @@ async fn fill_all(mover: &Arc<Mover>, holds: &mut [Hold]) -> Result<()> {
         fill_together(link, small.drain(..count).collect()).await?;
     }
     match small.pop() {
-        Some(arrival) => fill_one(link, arrival).await,
+        Some(arrival) => fill_one(mover, arrival).await,
         None => Ok(()),
     }
 }
@@ -83,14 +83,21 @@ async fn cache(mover: &Arc<Mover>, hold: &Hold, value: &Backup) -> Result<Option
     Ok(Some(Backup::Raw(host)))
 }
 
-async fn fill_one(link: &Link, arrival: Arrival<'_>) -> Result<()> {
+async fn fill_one(mover: &Arc<Mover>, arrival: Arrival<'_>) -> Result<()> {
+    let link = &mover.link;
     let hold = &mut *arrival.hold;
     let mut progress = UploadProgress::default();
     loop {
         let input = arrival.value.input();
+        let is_sampled = progress.done == 0 && Gauge::samples(mover.pack, hold.size);
+        let sample = is_sampled.then(|| link.streams.is_kernel_bound());
         let batch = link.upload(input, hold.block(), hold.size, &hold.uses, &mut progress);
         hold.uses.merge(&progress.writes);
         batch?;
+        // What counts is the moment at which its block has come free.
+        if let Some(is_kernel_bound) = sample.filter(|_| progress.done > 0) {
+            mover.lock().gauge.note_swap_in(hold.size, is_kernel_bound);
+        }
         if progress.done == hold.size {
             return arrival.record(link, progress.written).await;
         }

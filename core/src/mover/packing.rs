@@ -8,12 +8,25 @@ use super::lock::Mover;
 use super::storage::Storage;
 use crate::backend::Routine;
 use crate::error::{Error, ErrorKind, Result};
+use crate::memory::HostBlock;
 use crate::pack::{self, Scheme, TILE, UNIT};
-use crate::residency::Backup;
+use crate::residency::{Backup, Pack};
 use crate::transfer::Unpacked;
 
 /// A tensor is measured in full only if about this many of its tiles shrink enough.
 const SAMPLED_TILES: u64 = 61;
+
+/// Whether packing is wanted for the memory that it saves, and not only for speed.
+fn saves_host_memory(mover: &Arc<Mover>) -> bool {
+    let room = mover.link.host.pinned_limit();
+    mover.pack == Pack::On || mover.lock().bytes() > room
+}
+
+/// Whether a written tensor that leaves now should be packed.
+pub(super) fn pays_to_pack(mover: &Arc<Mover>) -> bool {
+    let is_link_bound = mover.lock().gauge.is_link_bound();
+    is_link_bound || saves_host_memory(mover)
+}
 
 /// A packed copy, if the bytes shrink enough and the codec gets memory for it. The raw way is
 /// always left, so a failure is only logged.
@@ -22,8 +35,9 @@ pub(super) async fn try_pack(
     raw: Unpacked<'_>,
     scheme: Scheme,
     claimant: Claimant,
+    replaces_raw_copy: bool,
 ) -> Option<Backup> {
-    let packed = pack(mover, raw, scheme, claimant).await;
+    let packed = pack(mover, raw, scheme, claimant, replaces_raw_copy).await;
     packed.inspect_err(|error| log::warn!("a tensor stays raw: {error}")).ok()?
 }
 
@@ -32,6 +46,7 @@ async fn pack(
     raw: Unpacked<'_>,
     scheme: Scheme,
     claimant: Claimant,
+    replaces_raw_copy: bool,
 ) -> Result<Option<Backup>> {
     let link = &mover.link;
     let preparation = || link.streams.preparation(link.streams.compute, Routine::Codec);
@@ -56,8 +71,15 @@ async fn pack(
     if !mover.pack.is_worth(raw.size(), packed_size) {
         return Ok(None);
     }
-    let block = allocate_in_task(mover, packed_size, claimant).await?.ok();
-    let Some(block) = block.filter(|it| link.suits_codec(it)) else { return Ok(None) };
+    // Pinning takes many times as long as packing. So the raw copy that one repacking leaves serves the next.
+    let reuses = replaces_raw_copy && !saves_host_memory(mover);
+    let block = match reuses.then(|| link.host.take_cached(packed_size, raw.size())).flatten() {
+        None => allocate_in_task(mover, packed_size, claimant).await?.ok(),
+        cached => cached,
+    };
+    // Ordinary memory gains no speed.
+    let suits = |it: &Arc<HostBlock>| link.suits_codec(it) && (it.pinned || mover.pack == Pack::On);
+    let Some(block) = block.filter(suits) else { return Ok(None) };
     Ok(Some(Backup::Packed(Arc::new(link.pack(raw, scheme, &index, block).await?))))
 }
 
@@ -74,7 +96,7 @@ pub(crate) async fn pack_if_swept(storage: &Storage, range: &Range<u64>) {
     let due = storage.update(|buffer, _| buffer.serve_part(range.end - range.start, mover.pack));
     let Some((raw, scheme)) = due else { return };
     let packing = storage.mover.tasks.spawn(async move {
-        let packed = try_pack(&mover, Unpacked::OnHost(raw.bytes()), scheme, Claimant::User);
+        let packed = try_pack(&mover, Unpacked::OnHost(raw.bytes()), scheme, Claimant::User, false);
         let Some(packed) = packed.await else { return Ok(()) };
         let mut table = mover.lock();
         if table.get(key).is_some() {

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use super::holds::Holds;
 use super::host::{Claimant, allocate_in_task, append, follow_available_memory};
 use super::lock::{Mover, Saves};
-use super::packing::try_pack;
+use super::packing::{pays_to_pack, try_pack};
 use crate::backend::{Piece, Span};
 use crate::error::{Direction, Result};
 use crate::memory::HostBlock;
@@ -69,13 +69,15 @@ async fn save(mover: &Arc<Mover>, hold: &mut Hold) -> Result<Option<Backup>> {
     let may_spill = !matches!(purpose, Purpose::HostCopy | Purpose::Repacking);
     let file = mover.spill.as_ref().filter(|_| may_spill);
     let claimant = file.map_or(Claimant::Departure, |_| Claimant::Spillable(hold.key));
+    let is_repacking = purpose == Purpose::Repacking;
+    hold.scheme.take_if(|_| !is_repacking && !pays_to_pack(mover));
     if let Some(scheme) = hold.scheme {
-        let raw = hold.block().part(0, hold.size);
-        if let Some(packed) = try_pack(mover, Unpacked::OnDevice(&raw), scheme, claimant).await {
+        let raw = Unpacked::OnDevice(&hold.block().part(0, hold.size));
+        if let Some(packed) = try_pack(mover, raw, scheme, claimant, is_repacking).await {
             return Ok(Some(packed));
         }
     }
-    if purpose == Purpose::Repacking {
+    if is_repacking {
         return Ok(None);
     }
     let file = match allocate_in_task(mover, hold.size, claimant).await? {

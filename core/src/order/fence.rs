@@ -16,9 +16,16 @@ pub(crate) struct Fence {
     pub tick: u64,
 }
 
-/// The latest fence on each of some streams.
+/// The latest fence on each of some streams. Every block has these, so each is one word: its tick, and then
+/// a byte for its stream.
 #[derive(Debug, Default)]
-pub(crate) struct Fences(SmallVec<[Fence; 2]>);
+pub(crate) struct Fences(SmallVec<[u64; 2]>);
+
+const _: () = assert!(super::log::MAX_STREAMS <= 256);
+
+fn from_word(word: u64) -> Fence {
+    Fence { stream: StreamId(usize::from(word as u8)), tick: word >> 8 }
+}
 
 impl Clone for Fences {
     fn clone(&self) -> Self {
@@ -28,9 +35,10 @@ impl Clone for Fences {
 
 impl Fences {
     pub fn add(&mut self, fence: Fence) {
-        match self.0.iter_mut().find(|known| known.stream == fence.stream) {
-            Some(known) => known.tick = known.tick.max(fence.tick),
-            None => self.0.push(fence),
+        let word = fence.tick << 8 | fence.stream.0 as u64;
+        match self.0.iter_mut().find(|known| **known as u8 == word as u8) {
+            Some(known) => *known = word.max(*known),
+            None => self.0.push(word),
         }
     }
 
@@ -40,12 +48,12 @@ impl Fences {
 
     pub fn retain(&mut self, keep: impl Fn(Fence) -> bool) {
         if !self.is_empty() {
-            self.0.retain(|fence| keep(*fence));
+            self.0.retain(|word| keep(from_word(*word)));
         }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Fence> + '_ {
-        self.0.iter().copied()
+        self.0.iter().copied().map(from_word)
     }
 
     pub fn is_empty(&self) -> bool {

@@ -292,6 +292,13 @@ impl Streams {
         (0..count).map(|stream| self.tail(StreamId(stream))).collect()
     }
 
+    /// Whether kernels are running while no upload is. This asks the device.
+    pub fn is_kernel_bound(&self) -> bool {
+        let copies = [self.upload, self.download, self.measure];
+        let is_computing = |tail: Fence| !copies.contains(&tail.stream) && !self.query(tail);
+        self.query(self.tail(self.upload)) && self.tails().into_iter().any(is_computing)
+    }
+
     /// What a trace calls each stream.
     pub fn names(&self) -> Vec<String> {
         let name = |tail: Fence| match tail.stream {

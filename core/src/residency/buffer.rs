@@ -33,13 +33,14 @@ struct Resident {
 
 enum Home {
     Pool(Block),
-    Fixed(Fixed),
+    Fixed(Box<Fixed>),
 }
 
 impl Resident {
     fn span(&self) -> &Span {
         match &self.home {
-            Home::Pool(Block { span, .. }) | Home::Fixed(Fixed { span, .. }) => span,
+            Home::Pool(block) => &block.span,
+            Home::Fixed(fixed) => &fixed.span,
         }
     }
 }
@@ -63,16 +64,24 @@ enum Keep {
     Suspended,
 }
 
+/// What a buffer has only once it has been off the device. A program may have millions that never are.
+#[derive(Default)]
+struct Backups {
+    /// Raw or packed.
+    host: Option<Backup>,
+    /// Spilled, or a source.
+    cold: Option<Backup>,
+    /// The bytes of this value that have gone to the device from either.
+    served: u64,
+}
+
 pub(crate) struct Buffer {
     key: Key,
     layout: Layout,
     name: Option<Arc<str>>,
     on_device: OnDevice,
     contents: Contents,
-    /// Raw or packed.
-    host: Option<Backup>,
-    /// Spilled, or a source.
-    cold: Option<Backup>,
+    backups: Option<Box<Backups>>,
     holds: u32,
     leases: u32,
     keep: Keep,
@@ -85,8 +94,6 @@ pub(crate) struct Buffer {
     place: Place,
     is_dropped: bool,
     is_watched: bool,
-    /// The bytes of this value that have gone to the device from a backup.
-    served: u64,
     /// This value does not shrink, or the user shares its host copy.
     stays_raw: bool,
 }
@@ -229,21 +236,25 @@ impl Buffer {
     }
 
     pub fn has_backup(&self) -> bool {
-        self.host.is_some() || self.cold.is_some()
+        self.backups.as_ref().is_some_and(|it| it.host.is_some() || it.cold.is_some())
     }
 
     pub fn host_copy(&self) -> Option<&Backup> {
-        self.host.as_ref()
+        self.backups.as_ref()?.host.as_ref()
+    }
+
+    fn cold_backup(&self) -> Option<&Backup> {
+        self.backups.as_ref()?.cold.as_ref()
     }
 
     pub(super) fn has_cold_backup(&self) -> bool {
-        self.cold.is_some()
+        self.cold_backup().is_some()
     }
 
     /// The nearest backup.
     pub fn backup(&self) -> Option<Backup> {
         let zeros = matches!(self.contents, Contents::Zeros).then_some(Backup::Zeros);
-        self.host.clone().or_else(|| self.cold.clone()).or(zeros)
+        self.host_copy().or(self.cold_backup()).cloned().or(zeros)
     }
 
     /// The failure of the last write to the block, as far as it is known.
@@ -280,10 +291,11 @@ impl Buffer {
 
     /// Whether a raw host copy has gone to the device often enough to be replaced by a packed one.
     pub(super) fn wants_repacking(&self, pack: Pack) -> bool {
-        matches!(self.host, Some(Backup::Raw(_)))
-            && !self.stays_raw
-            && self.served / pack.raw_trips() >= self.size()
-            && self.scheme(pack).is_some()
+        let Some(Backups { host: Some(Backup::Raw(_)), served, .. }) = self.backups.as_deref()
+        else {
+            return false;
+        };
+        !self.stays_raw && served / pack.raw_trips() >= self.size() && self.scheme(pack).is_some()
     }
 
     #[inline]
@@ -331,8 +343,7 @@ impl Buffer {
             name: None,
             on_device: OnDevice::Absent,
             contents: Contents::Zeros,
-            host: None,
-            cold: None,
+            backups: None,
             holds: 0,
             leases: 0,
             keep: Keep::No,
@@ -342,7 +353,6 @@ impl Buffer {
             place: Place::Anywhere,
             is_dropped: false,
             is_watched: false,
-            served: 0,
             stays_raw: false,
         }
     }
@@ -366,7 +376,7 @@ impl Buffer {
 
     /// The same, with memory that holds its value, and that it never leaves.
     pub fn fix(&mut self, fixed: Fixed) {
-        let home = Home::Fixed(fixed);
+        let home = Home::Fixed(fixed.into());
         self.on_device = OnDevice::Ready(Resident { home, uses: Fences::default(), written: None });
         self.contents = Contents::Valid;
     }
@@ -485,7 +495,7 @@ impl Buffer {
             Report::Filled(host_copy) => {
                 match self.contents {
                     Contents::Zeros => self.contents = Contents::Valid,
-                    _ => self.served += self.size(),
+                    _ => self.note_served(self.size()),
                 }
                 host_copy.into_iter().for_each(|copy| self.store(copy, effects));
             }
@@ -547,7 +557,7 @@ impl Buffer {
         {
             effects.push(match home {
                 Home::Pool(block) => Effect::Free(block, uses),
-                Home::Fixed(fixed) => Effect::Retire(fixed, uses),
+                Home::Fixed(fixed) => Effect::Retire(*fixed, uses),
             });
         }
     }
@@ -560,7 +570,8 @@ impl Buffer {
             Contents::Lent | Contents::Failed(_) => Some(backup),
             Contents::Zeros | Contents::Valid => {
                 self.contents = Contents::Valid;
-                if backup.is_cold() { &mut self.cold } else { &mut self.host }.replace(backup)
+                let Backups { host, cold, .. } = &mut **self.backups.get_or_insert_default();
+                if backup.is_cold() { cold } else { host }.replace(backup)
             }
         };
         discard(replaced, effects);
@@ -583,7 +594,7 @@ impl Buffer {
         backup: Backup,
         effects: &mut Effects,
     ) {
-        let own = self.host.as_ref().and_then(Backup::host_block);
+        let own = self.host_copy().and_then(Backup::host_block);
         if own.is_some_and(|own| Arc::ptr_eq(own, block)) {
             self.drop_host_copy(effects);
             self.store(backup, effects);
@@ -593,7 +604,7 @@ impl Buffer {
     }
 
     pub(super) fn drop_host_copy(&mut self, effects: &mut Effects) {
-        discard(self.host.take(), effects);
+        discard(self.backups.as_mut().and_then(|it| it.host.take()), effects);
     }
 
     /// Gives a buffer that nobody holds a new value, off the device.
@@ -606,16 +617,22 @@ impl Buffer {
     #[inline]
     fn outdate(&mut self, contents: Contents, effects: &mut Effects) {
         self.contents = contents;
-        self.served = 0;
         self.stays_raw = false;
-        discard(self.host.take(), effects);
-        discard(self.cold.take(), effects);
+        if let Some(backups) = self.backups.take() {
+            discard(backups.host, effects);
+            discard(backups.cold, effects);
+        }
+    }
+
+    fn note_served(&mut self, bytes: u64) {
+        self.backups.iter_mut().for_each(|backups| backups.served += bytes);
     }
 
     /// `Absent` to `Rewriting`, if nobody shares its raw host copy, or its spilled one if
     /// `is_too_large` for the device. That is its only backup from now on.
     pub fn begin_rewrite(&mut self, is_too_large: bool, effects: &mut Effects) -> Option<Backup> {
-        let is_sole = match (&mut self.host, &mut self.cold) {
+        let Backups { host, cold, .. } = self.backups.as_deref_mut()?;
+        let is_sole = match (&mut *host, &mut *cold) {
             (Some(Backup::Raw(block)), _) => Arc::get_mut(block).is_some(),
             (None, Some(Backup::Spilled(spilled))) => {
                 is_too_large && Arc::get_mut(spilled).is_some()
@@ -625,7 +642,7 @@ impl Buffer {
         if !is_sole || !matches!(self.on_device, OnDevice::Absent) {
             return None;
         }
-        let backup = self.host.take().or_else(|| self.cold.take())?;
+        let backup = host.take().or_else(|| cold.take())?;
         self.outdate(Contents::Valid, effects);
         self.store(backup.clone(), effects);
         self.on_device = OnDevice::Rewriting;
@@ -641,9 +658,9 @@ impl Buffer {
     /// copy, once, if that should now be packed.
     pub fn serve_part(&mut self, bytes: u64, pack: Pack) -> Option<(Arc<HostBlock>, Scheme)> {
         let is_due = self.wants_repacking(pack) && self.is_still();
-        self.served += bytes;
+        self.note_served(bytes);
         self.stays_raw |= is_due;
-        let block = self.host.as_ref()?.host_block().filter(|_| is_due)?;
+        let block = self.host_copy()?.host_block().filter(|_| is_due)?;
         Some((block.clone(), self.scheme(pack)?))
     }
 

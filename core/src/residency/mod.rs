@@ -36,6 +36,7 @@ pub(crate) use effect::{Effect, Effects, Topic, Wait};
 pub(crate) use evictor::{BATCH, Evictor, Progress};
 pub(crate) use hold::{Access, Fixed, Hold, Key, Purpose};
 pub(crate) use host_room::{Relief, relieve_host};
+pub(crate) use packing::Gauge;
 pub use packing::Pack;
 pub(crate) use refusal::short_of;
 pub(crate) use request::{Outcome, Request};

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::hold::Report;
 use super::members::Members;
-use super::{Access, Buffer, Effect, Effects, Hold, Key, Pack, Purpose, Topic};
+use super::{Access, Buffer, Effect, Effects, Gauge, Hold, Key, Pack, Purpose, Topic};
 use crate::memory::{Block, Limits};
 use crate::order::{Fences, Work};
 use crate::policy::{HostPolicy, Id, Move, Policy, Standing, Touch};
@@ -103,11 +103,11 @@ pub(crate) struct Table {
     vacant: Vec<Id>,
     serials: u64,
     totals: Totals,
-    /// The size of all buffers, wherever they are.
     bytes: u64,
     limits: Limits,
     pub(super) policy: Policy,
     pub(super) host_policy: HostPolicy,
+    pub gauge: Gauge,
     /// What takes a part of the budget, by the logarithm of its size.
     by_size: Members<{ u64::BITS as usize }>,
     /// What could leave the device without being saved.
@@ -157,6 +157,7 @@ impl Table {
             limits,
             policy,
             host_policy: HostPolicy::default(),
+            gauge: Gauge::default(),
             by_size: Members::new(),
             clean: Members::new(),
             kept: Members::new(),
@@ -205,6 +206,11 @@ impl Table {
     /// Whether a buffer of `size` bytes fits them.
     pub fn can_spare(&self, size: u64) -> bool {
         (1..=self.limits.largest_block).contains(&size) && self.limits.rounded(size) <= self.spare()
+    }
+
+    /// The size of all buffers, wherever they are.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
     }
 
     /// Whether any buffer may ever have to leave the device.
@@ -531,7 +537,10 @@ impl Table {
     /// Takes a movable buffer that nobody holds off the device: now, or once it is saved.
     pub fn evict(&mut self, key: Key, reason: &'static str, may_repack: bool) {
         let buffer = &self.buffers[key.id];
-        let repacks = may_repack && buffer.wants_repacking(self.settings.pack);
+        let pack = self.settings.pack;
+        let repacks = may_repack
+            && buffer.wants_repacking(pack)
+            && self.gauge.admit_repacking(pack, buffer.size());
         let purpose = match buffer.needs_saving() {
             true => Some(Purpose::Eviction),
             false => repacks.then_some(Purpose::Repacking),

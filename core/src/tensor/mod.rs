@@ -22,7 +22,6 @@ macro_rules! layout_accessors {
 
 mod create;
 mod debug;
-pub(crate) mod for_files;
 mod foreign;
 mod hints;
 mod host;
@@ -30,6 +29,7 @@ mod lease;
 mod loan;
 mod many;
 mod mutable;
+pub(crate) mod private;
 mod selection;
 mod shared;
 mod trees;

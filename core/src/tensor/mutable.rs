@@ -7,7 +7,7 @@ use crate::ops;
 use crate::order::Completion;
 use crate::portable::MaybeSend;
 use crate::shape::{Element, Layout};
-use crate::transfer::{Input, ReadAt};
+use crate::transfer::Input;
 
 /// A tensor with one owner, who may write it.
 ///
@@ -58,14 +58,6 @@ impl TensorMut {
         let checked = self.layout().check_range(offset, bytes.len() as u64);
         self.change(checked, move |value, ()| {
             ops::write(value.storage(), offset, bytes.len() as u64, Input::slice(bytes))
-        })
-    }
-
-    /// Replaces all bytes with the first of `source`, such as a checkpoint's entry. It is read as
-    /// [`Device::load`] reads one, so memory that is not the library's loads as fast.
-    pub fn write_from<'a>(&'a mut self, source: impl ReadAt + 'a) -> Completion<'a, ()> {
-        self.change(Ok(()), |value, ()| async move {
-            ops::write(value.storage(), 0, value.layout.size(), Input::source(&source)).await
         })
     }
 

@@ -140,7 +140,7 @@ impl Staging {
         state.reclaim(&self.streams);
         for node in state.list.free_at_least(self.slot_size).collect::<Vec<_>>() {
             let node = state.list.remove_region(node);
-            let (region, pinned) = state.regions.remove(node.region);
+            let (region, pinned) = state.regions.remove(node.region());
             self.pinning.disposal.as_ref().map(|disposal| disposal.drop_soon(region));
             state.reserved -= node.size;
             state.pinned -= node.size * u64::from(pinned);
@@ -151,7 +151,7 @@ impl Staging {
 impl State {
     fn span(&self, node: NodeId) -> (Span, bool) {
         let node = &self.list[node];
-        let (region, pinned) = &self.regions[node.region];
+        let (region, pinned) = &self.regions[node.region()];
         (region.span().into_part(node.offset, node.size), *pinned)
     }
 

@@ -44,8 +44,8 @@ impl Connection {
     pub fn open(url: &Url<'_>, timeout: Duration) -> Result<(Self, PathBuf)> {
         let retry = RetryConfig { retry_timeout: PATIENCE * timeout, ..Default::default() };
         let settings = [
-            // Only an endpoint that the user names can be plain HTTP.
-            (ClientConfigKey::AllowHttp, "true".into()),
+            // A bucket's endpoint is plain HTTP only if the user names one. No redirect may leave HTTPS.
+            (ClientConfigKey::AllowHttp, (url.prefix != "https").to_string()),
             (ClientConfigKey::ReadTimeout, format!("{}ms", timeout.as_millis())),
             // The usual 30 s for a whole answer would fail on a slow link.
             (ClientConfigKey::Timeout, "1day".into()),

@@ -118,7 +118,7 @@ pub fn copy_bytes<'a>(
     target.copy_to_offset(checked.map(|()| offset), source)
 }
 
-/// As [`TensorMut::write_from`], for the `len` bytes from `offset` on.
+/// Replaces `len` bytes from `offset` on with the first of `source`, which is read as [`Device::load`] reads one.
 pub async fn write_part(
     tensor: &mut TensorMut,
     offset: u64,
