@@ -10,6 +10,7 @@ cases![
     a_batch_keeps_to_the_budgets,
     a_batch_waits_for_the_kernels_that_it_depends_on,
     a_source_that_fails_fails_its_batch_and_leaves_nothing,
+    large_loads_fill_the_tiers_in_order_or_leave_nothing,
 ];
 
 /// Mostly small, with some that are empty or go by themselves.
@@ -110,5 +111,28 @@ async fn a_source_that_fails_fails_its_batch_and_leaves_nothing(subject: &Subjec
     refused(device.load_many(sources).await.map(drop), ErrorKind::OutOfBounds, &["4095"])?;
     ensure_eq!(device.stats().live, 0);
     ensure!(device.upload_many([]).await?.is_empty() && device.download_many([]).await?.is_empty());
+    Ok(())
+}
+
+/// Each one's memory is found while the one before it is copied.
+async fn large_loads_fill_the_tiers_in_order_or_leave_nothing(subject: &Subject) -> Verdict {
+    const SIZE: u64 = 6 * MIB;
+    let device = subject.open_with(Options::new().budget(2 * SIZE).host_budget(3 * SIZE)).await?;
+    let all: Vec<_> = (0..6).map(|seed| noise(SIZE, seed)).collect();
+    let all: Vec<_> = all.iter().map(Vec::as_slice).collect();
+    let load = async |sources: &[&[u8]]| {
+        device.load_many(sources.iter().map(|&it| (it, DType::U8, [SIZE]))).await
+    };
+    refused(load(&all).await, ErrorKind::FullNow, &["host's budget"])?;
+    for short in [0, 2] {
+        let mut sources = all[..5].to_vec();
+        sources[short] = &all[short][1..];
+        refused(load(&sources).await, ErrorKind::OutOfBounds, &["source"])?;
+        ensure_eq!((device.stats().live, device.stats().host_live), (0, 0));
+    }
+    for (number, tensor) in load(&all[..5]).await?.iter().enumerate() {
+        ensure_eq!(tensor.is_on_device(), number < 2);
+        same_bytes(&tensor.to_bytes().await?, all[number])?;
+    }
     Ok(())
 }

@@ -11,29 +11,41 @@ use crate::mover::{self, Storage};
 use crate::residency::{Access, Backup, Occasion, Purpose};
 use crate::transfer::{Input, Link, ReadAt, Target, UploadProgress};
 
-/// Fills blank storage, in the nearest tier that has room for it without an eviction.
-pub(crate) async fn load(storage: &Storage, input: Input<'_>) -> Result<()> {
-    match storage.size == 0 || mover::place_if_free(storage).await {
-        true => write(storage, 0, storage.size, input).await,
-        false => store_off_device(storage, input).await,
+/// Where blank storage is to be loaded.
+pub(crate) enum Destination {
+    Device,
+    Host(Arc<HostBlock>),
+    /// Neither has room to spare.
+    Elsewhere,
+}
+
+/// Takes room in the nearest tier that has some to spare.
+pub(crate) async fn destination(storage: &Storage) -> Destination {
+    if storage.size == 0 || mover::place_if_free(storage).await {
+        return Destination::Device;
     }
+    let host = mover::try_allocate_host(&storage.mover, storage.size);
+    host.map_or(Destination::Elsewhere, Destination::Host)
+}
+
+/// Fills blank storage. This evicts nothing from the device.
+pub(crate) async fn load(storage: &Storage, to: Destination, input: Input<'_>) -> Result<()> {
+    let mover = &storage.mover;
+    let host = match to {
+        Destination::Device => return write(storage, 0, storage.size, input).await,
+        Destination::Host(host) => Some(host),
+        Destination::Elsewhere if mover.spill.is_some() => None,
+        Destination::Elsewhere => Some(mover::allocate_host(mover, storage.size).await??),
+    };
+    store(storage, host, input).await
 }
 
 /// Puts blank storage in the tier that `load` would choose, to be written there in pieces.
 pub(crate) async fn reserve(storage: &Storage) -> Result<()> {
-    match storage.size == 0 || mover::place_if_free(storage).await {
-        true => Ok(()),
-        false => store_off_device(storage, Backup::Zeros.input()).await,
+    match destination(storage).await {
+        Destination::Device => Ok(()),
+        to => load(storage, to, Backup::Zeros.input()).await,
     }
-}
-
-async fn store_off_device(storage: &Storage, input: Input<'_>) -> Result<()> {
-    let mover = &storage.mover;
-    let host = match mover::try_allocate_host(mover, storage.size) {
-        None if mover.spill.is_none() => Some(mover::allocate_host(mover, storage.size).await??),
-        host => host,
-    };
-    store(storage, host, input).await
 }
 
 /// Makes `input` the value, in `host` or else on the disk.

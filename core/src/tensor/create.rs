@@ -65,7 +65,8 @@ impl Device {
         let layout = Layout::new(dtype, shape);
         self.lazily(async move {
             let value = Value::blank(device, layout?);
-            ops::load(value.storage(), Input::source(&source)).await?;
+            let to = ops::destination(value.storage()).await;
+            ops::load(value.storage(), to, Input::source(&source)).await?;
             Ok(Tensor::new(value))
         })
     }

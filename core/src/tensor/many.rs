@@ -4,10 +4,15 @@ use super::{HostSlice, HostTensor, Tensor, Value};
 use crate::device::Device;
 use crate::error::Result;
 use crate::mover::Storage;
+use crate::ops::Destination;
 use crate::order::Completion;
 use crate::shape::{DType, IntoShape, Layout};
 use crate::transfer::{Input, ReadAt};
+use crate::units::MIB;
 use crate::{mover, ops};
+
+/// A smaller tensor is loaded in little more time than it takes to wake a task.
+const LEAST_OVERLAPPED: u64 = 4 * MIB;
 
 impl Device {
     /// Uploads each slice, as [`upload`](Self::upload) does. Small neighbours travel as one transfer,
@@ -77,7 +82,8 @@ impl Device {
             tensors.extend(blanks.map(value).map(Tensor::new));
         };
         let mut filled = 0;
-        while let Some(&(_, input)) = incoming.get(filled) {
+        let mut found = None;
+        while let Some(&(layout, input)) = incoming.get(filled) {
             let blanks = |count| {
                 make_up_to(&mut tensors, filled + count);
                 tensors[filled..][..count].iter().map(|tensor| tensor.0.storage().key).collect()
@@ -85,17 +91,49 @@ impl Device {
             let (count, stall) =
                 mover::upload_batch(self.mover(), &incoming[filled..], are_loaded, blanks)?;
             if count == 0 {
-                make_up_to(&mut tensors, filled + 1);
+                let is_large = |at| {
+                    incoming
+                        .get(at)
+                        .is_some_and(|(it, _): &(&Layout, _)| it.size() >= LEAST_OVERLAPPED)
+                };
+                let overlaps = are_loaded && is_large(filled) && is_large(filled + 1);
+                make_up_to(&mut tensors, filled + 1 + usize::from(overlaps));
                 let storage = tensors[filled].0.storage();
+                let next = overlaps.then(|| tensors[filled + 1].clone());
                 match are_loaded {
-                    true => ops::load(storage, input).await?,
+                    true => found = load_and_look_ahead(storage, found.take(), input, next).await?,
                     false => ops::write(storage, 0, storage.size, input).await?,
                 }
-            } else if filled + count < incoming.len() {
+            }
+            let was_long = count > 0 || !self.mover().link.is_small(layout.size());
+            if was_long && filled + count.max(1) < incoming.len() {
                 self.mover().link.pause(stall).await;
             }
             filled += count.max(1);
         }
         Ok(tensors)
+    }
+}
+
+/// Loads `storage`, to the destination that was `found` for it if there is one. Meanwhile a task finds that of the
+/// `next` tensor, since getting fresh memory from the driver can take as long as filling it.
+async fn load_and_look_ahead(
+    storage: &Storage,
+    found: Option<Destination>,
+    input: Input<'_>,
+    next: Option<Tensor>,
+) -> Result<Option<Destination>> {
+    let to = match found {
+        Some(to) => to,
+        None => ops::destination(storage).await,
+    };
+    // One that has yet to make room would have to compete with the next.
+    let next = next.filter(|_| !matches!(to, Destination::Elsewhere));
+    let find = |next: Tensor| async move { Ok(ops::destination(next.0.storage()).await) };
+    let finding = next.map(|next| storage.mover.tasks.spawn(find(next)));
+    let loaded = ops::load(storage, to, input).await;
+    match finding {
+        Some(finding) => loaded.and(finding.await).map(Some),
+        None => loaded.map(|()| None),
     }
 }
