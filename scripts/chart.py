@@ -14,7 +14,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 OURS = ["#0b5cad", "#62aee8", "#1b8a78"]
-PLAIN, PEER, INK = "#b4b9bf", "#e08a1e", "#1f2328"
+PLAIN, EXPERT, PEER, INK = "#b4b9bf", "#6b7280", "#e08a1e", "#1f2328"
 # An SVG point is 4/3 of a pixel, so this is 900 pixels.
 WIDTH_INCHES = 9.375
 BAR_INCHES = 0.16
@@ -62,6 +62,8 @@ def collect(benches: list[Json], peers: list[Json]) -> list[Group]:
         groups[row["name"]].limit = row["limit"]
         if row["baseline"] is not None:
             groups[row["name"]].bars.append(Bar("plain call", PLAIN, row["baseline"]))
+        if row.get("expert") is not None:
+            groups[row["name"]].bars.append(Bar("expert's loop", EXPERT, row["expert"]))
     for group in groups.values():
         if rivals := [row for row in peers if row["name"] == group.name]:
             best = max(rivals, key=lambda row: row["value"])

@@ -9,13 +9,15 @@ use std::thread::JoinHandle;
 
 use tensorferry_core::__private::Mutex;
 use tensorferry_core::Result;
-use tensorferry_core::backend::{Argument, HAS_THREADS, Program, Signal};
+use tensorferry_core::backend::{Argument, Program, Signal};
 
 use crate::context::Context;
 use crate::program::{Dispatch, SCALARS_ROOM, WgpuProgram};
 
 /// A caller that gets this far ahead of the thread submits the batch itself.
 const MAX_BATCH: usize = 256;
+/// Large grids gain nothing by sharing a submission, and together might outlast the driver's watchdog.
+const MAX_WORKGROUPS: u64 = 1 << 16;
 
 /// A device's launches that have yet to be submitted.
 #[derive(Default)]
@@ -36,6 +38,7 @@ struct Batch {
     /// Each with the offset of its scalars, which end at `scalars_end`.
     launches: Vec<(Launch, usize)>,
     scalars_end: usize,
+    workgroups: u64,
     done: Arc<Signal>,
 }
 
@@ -47,21 +50,37 @@ pub(crate) struct Launch {
 }
 
 impl Context {
-    /// Adds a launch to the batch. Returns the batch's signal, and whether it may be submitted later.
-    pub fn add_launch(&self, launch: Launch, scalars_len: usize) -> (Arc<Signal>, bool) {
+    /// Adds a launch to the batch, and returns that batch's signal. It gives the launch back if it may not wait.
+    pub fn defer_launch(&self, launch: Launch, scalars_len: usize) -> Result<Arc<Signal>, Launch> {
         let mut state = self.launches.state.lock();
+        if state.is_exposed {
+            return Err(launch);
+        }
         let batch = state.batch.get_or_insert_default();
         let alignment = self.limits.min_uniform_buffer_offset_alignment as usize;
         let offset = batch.scalars_end.next_multiple_of(alignment);
         let end = offset + scalars_len;
-        if batch.launches.len() == MAX_BATCH || end > SCALARS_ROOM {
+        let own = launch.grid.iter().fold(1u64, |all, &count| all.saturating_mul(count.into()));
+        let workgroups = batch.workgroups.saturating_add(own);
+        let fits =
+            batch.launches.len() < MAX_BATCH && end <= SCALARS_ROOM && workgroups <= MAX_WORKGROUPS;
+        if !fits && !batch.launches.is_empty() {
             drop(state);
             self.flush_launches();
-            return self.add_launch(launch, scalars_len);
+            return self.defer_launch(launch, scalars_len);
         }
         batch.scalars_end = end;
+        batch.workgroups = workgroups;
         batch.launches.push((launch, offset));
-        (batch.done.clone(), HAS_THREADS && !state.is_exposed && !self.is_shared)
+        Ok(batch.done.clone())
+    }
+
+    /// Submits a launch by itself, behind the batch. Returns its signal, and the verdicts that a browser gives later.
+    pub fn launch_now(&self, launch: Launch) -> Result<(Arc<Signal>, Vec<Arc<Signal>>)> {
+        self.flush_launches();
+        self.run_due_callbacks();
+        let alone = Batch { launches: vec![(launch, 0)], ..Batch::default() };
+        Ok((alone.done.clone(), alone.submit(self)?))
     }
 
     /// For when other code gets the queue: it counts on our work being there once our call has returned.
@@ -73,28 +92,28 @@ impl Context {
 
     /// Submits the batch, whose signal tells how that went.
     pub fn flush_launches(&self) {
-        drop(self.submit_launches());
-    }
-
-    /// The same. It returns the verdicts that a browser gives later, or why nothing was submitted.
-    pub fn submit_launches(&self) -> Result<Vec<Arc<Signal>>> {
         let _submitting = self.launches.submitting.lock();
-        let Some(Batch { launches, done, .. }) = self.launches.state.lock().batch.take() else {
-            return Ok(Vec::new());
-        };
+        let batch = self.launches.state.lock().batch.take();
+        drop(batch.map(|batch| batch.submit(self)));
+    }
+}
+
+impl Batch {
+    /// Returns a browser's verdicts, or why nothing was submitted.
+    fn submit(self, context: &Context) -> Result<Vec<Arc<Signal>>> {
+        let Self { launches, done, .. } = self;
         let bind = |(launch, offset): (Launch, usize)| {
-            Ok((
-                launch.program.downcast::<WgpuProgram>()?.bind(launch.grid, &launch.arguments)?,
-                offset,
-            ))
+            let program = launch.program.downcast::<WgpuProgram>()?;
+            Ok((program.bind(launch.grid, &launch.arguments)?, offset))
         };
-        let bound = self.catching(|| launches.into_iter().map(bind).collect::<Result<Vec<_>>>());
+        let bound = context.catching(|| launches.into_iter().map(bind).collect::<Result<Vec<_>>>());
         let (dispatches, bound) = bound.inspect_err(|error| done.finish(Err(error.clone())))?;
-        let (outcome, submitted) = match self.catching(|| self.submit(encode(self, &dispatches))) {
-            Ok((_, verdict)) => (Ok(()), verdict),
-            Err(error) => (Err(error), None),
-        };
-        self.finish_behind_queue(done, outcome);
+        let (outcome, submitted) =
+            match context.catching(|| context.submit(encode(context, &dispatches))) {
+                Ok((_, verdict)) => (Ok(()), verdict),
+                Err(error) => (Err(error), None),
+            };
+        context.finish_behind_queue(done, outcome);
         let compiled = dispatches.into_iter().map(|(dispatch, _)| dispatch.compiled);
         Ok(compiled.chain([bound, submitted]).flatten().collect())
     }
@@ -128,20 +147,20 @@ fn encode(context: &Context, dispatches: &[(Dispatch, usize)]) -> wgpu::CommandE
 pub(crate) struct Submitter(Option<(SyncSender<()>, JoinHandle<()>)>);
 
 impl Submitter {
-    pub fn start(context: Arc<Context>) -> Self {
+    /// `None` if the system has no thread to give, as a browser never has.
+    pub fn start(context: Arc<Context>) -> Option<Self> {
         let (bell, rings) = sync_channel(1);
         let run = move || rings.iter().for_each(|()| context.flush_launches());
         #[cfg(not(target_family = "wasm"))]
         let thread = std::thread::Builder::new().name("ferry-submit".into()).spawn(run).ok();
         #[cfg(target_family = "wasm")]
         let (thread, _) = (None, run);
-        Self(thread.map(|thread| (bell, thread)))
+        Some(Self(Some((bell, thread?))))
     }
 
-    /// `false` if the system had no thread to give.
-    pub fn wake(&self) -> bool {
+    pub fn wake(&self) {
         // If the channel is full, the thread has yet to take the batch.
-        self.0.as_ref().map(|(bell, _)| bell.try_send(())).is_some()
+        self.0.iter().for_each(|(bell, _)| _ = bell.try_send(()));
     }
 }
 

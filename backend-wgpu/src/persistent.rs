@@ -35,6 +35,8 @@ pub fn open_importing(
         let raw = adapter.as_hal::<Vulkan>().filter(|raw| {
             (info.vendor == NVIDIA || info.device_type == wgpu::DeviceType::Cpu)
                 && raw.shared_instance().instance_api_version() >= vk::API_VERSION_1_1
+                && raw.physical_device_capabilities().properties().api_version
+                    >= vk::API_VERSION_1_1
                 && raw.physical_device_capabilities().supports_extension(external_memory_host::NAME)
         })?;
         let opened = raw.open_with_callback(

@@ -12,7 +12,7 @@ use crate::Source;
 use crate::bindings::{Aside, Bindings};
 use crate::context::{Context, later};
 use crate::memory::create_buffer;
-use crate::reflection::{Reflection, UniformBinding, refusal};
+use crate::reflection::{Reflection, UniformBinding, refusal, tensors};
 
 /// The bytes of the uniform that a batch of launches has its scalars in.
 pub(crate) const SCALARS_ROOM: usize = 64 << 10;
@@ -82,6 +82,14 @@ impl WgpuProgram {
     /// The bytes that a launch takes of the batch's uniform.
     pub fn scalars_len(&self) -> usize {
         self.reflection.uniform.as_ref().map_or(0, UniformBinding::len)
+    }
+
+    /// Whether [`bind`](Self::bind) has nothing to make but a bind group, and so fails only if the device does.
+    pub fn binds_surely(&self, arguments: &[Argument]) -> bool {
+        let bindings = || Bindings::new(&self.context, &self.reflection.storage, arguments);
+        tensors(arguments).all(|tensor| tensor.span.is_some())
+            && (self.all_writable.get().is_some_and(Result::is_ok)
+                || bindings().is_ok_and(|it| it.input_beside_an_output().is_none()))
     }
 
     pub fn bind(&self, grid: [u32; 3], arguments: &[Argument]) -> Result<Dispatch> {

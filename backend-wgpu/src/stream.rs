@@ -3,7 +3,7 @@ use std::sync::Arc;
 use tensorferry_core::__private::{Preparation, Routine, pack};
 use tensorferry_core::Result;
 use tensorferry_core::backend::{
-    Argument, COPY_ALIGNMENT, Event, Piece, Program, Signal, Span, Stream, StridedCopy,
+    Argument, COPY_ALIGNMENT, Event, Piece, Program, Signal, Span, Stream, StridedCopy, Timestamp,
 };
 use wgpu::{Buffer, BufferUsages, CommandEncoder};
 
@@ -251,22 +251,27 @@ unsafe impl Stream for WgpuStream {
         grid: [u32; 3],
         arguments: &[Argument],
     ) -> Result<()> {
-        let scalars_len = program.downcast::<WgpuProgram>()?.scalars_len();
+        let compiled = program.downcast::<WgpuProgram>()?;
         let Self { context, submission, parts, launched, submitter, .. } = self;
         *submission = None;
-        context.run_due_callbacks();
-        let launch = Launch { program: program.clone(), grid, arguments: arguments.to_vec() };
-        let (done, may_wait) = context.add_launch(launch, scalars_len);
-        // A launch by itself is not handed to another thread, which would only delay it.
-        let follows_another =
-            launched.replace(done.clone()).is_some_and(|it| it.status().is_pending());
-        let is_handed_over = may_wait
-            && follows_another
-            && submitter.get_or_insert_with(|| Submitter::start(context.clone())).wake();
-        if !is_handed_over {
-            parts.extend(context.submit_launches()?);
+        // Another thread would only delay a launch that comes by itself, and could not refuse one.
+        let may_wait = !context.is_shared
+            && launched.as_ref().is_some_and(|earlier| earlier.status().is_pending())
+            && compiled.binds_surely(arguments);
+        if may_wait && submitter.is_none() {
+            *submitter = Submitter::start(context.clone());
         }
-        parts.push(done);
+        let launch = Launch { program: program.clone(), grid, arguments: arguments.to_vec() };
+        let deferred = match submitter.as_ref().filter(|_| may_wait) {
+            Some(thread) => {
+                context.defer_launch(launch, compiled.scalars_len()).inspect(|_| thread.wake())
+            }
+            None => Err(launch),
+        };
+        let (done, verdicts) =
+            deferred.map_or_else(|it| context.launch_now(it), |it| Ok((it, Vec::new())))?;
+        parts.extend(verdicts);
+        parts.push(launched.insert(done).clone());
         Ok(())
     }
 
@@ -282,6 +287,12 @@ unsafe impl Stream for WgpuStream {
 
     fn preparation(&mut self, routine: Routine<'_>) -> Option<Preparation> {
         self.shaders.preparation(&self.context, routine)
+    }
+
+    fn timestamp(&mut self) -> Option<Box<dyn Timestamp>> {
+        // A trace goes by when the host sees a submission end, so each launch needs its own.
+        self.flush_launches();
+        None
     }
 
     fn wait(&mut self, _event: &Arc<dyn Event>) -> Result<()> {

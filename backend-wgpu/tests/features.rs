@@ -4,7 +4,8 @@ use futures_lite::future::poll_once;
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 use tensorferry_backend_wgpu::{Source, test_kernels, wgpu_31};
 use tensorferry_core::{
-    Capabilities, DType, Device, Element, ErrorKind, Kernel, Options, Registry, Result, Scalar, f16,
+    Capabilities, DType, Device, DeviceKind, Element, ErrorKind, Kernel, Options, Registry, Result,
+    Scalar, f16,
 };
 use wgpu::Features;
 
@@ -83,6 +84,24 @@ fn launches_precede_what_the_application_submits(device: &Device) {
     }
 }
 
+fn a_launch_that_cannot_be_bound_is_refused_and_spoils_no_other(device: &Device) {
+    let add = test_kernels().into_iter().find(|kernel| kernel.name() == "add").unwrap();
+    let code = "@group(0) @binding(0) var<storage, read> huge: array<u32, 60000000>;
+        @compute @workgroup_size(1) fn main() { _ = huge[0]; }";
+    let unbindable = Kernel::new("unbindable").with(Source::new(code, "main"));
+    let empty = device.zeros(DType::U32, [0]).wait().unwrap();
+    let mut counter = device.upload([0u32], [1]).wait().unwrap();
+    for round in 1..=5 {
+        for _ in 0..50 {
+            device.launch(&add).donate(&mut counter).scalar(1u32).scalar(1u32).wait().unwrap();
+        }
+        let outcome = device.launch(&unbindable).input(&empty).wait();
+        assert_eq!(counter.to_vec::<u32>().wait().unwrap(), [50 * round]);
+        // GL refuses to compile it, and a GPU may be able to bind that much.
+        assert!(outcome.is_err() || device.info().kind() == DeviceKind::Hardware);
+    }
+}
+
 /// Listed before any device opens, since two listings of GL would race.
 fn adapters() -> &'static [wgpu::Adapter] {
     static LISTED: std::sync::OnceLock<Vec<wgpu::Adapter>> = std::sync::OnceLock::new();
@@ -121,6 +140,10 @@ fn main() -> std::process::ExitCode {
         (
             "launches_precede_what_the_application_submits",
             launches_precede_what_the_application_submits,
+        ),
+        (
+            "a_launch_that_cannot_be_bound_is_refused_and_spoils_no_other",
+            a_launch_that_cannot_be_bound_is_refused_and_spoils_no_other,
         ),
         (
             "a_first_checksum_compiles_on_another_thread",

@@ -52,6 +52,27 @@ fn large() -> (Vec<Member>, [Checkpoint; 2]) {
 }
 
 #[test]
+fn a_load_past_the_budget_pauses_often_and_holds_no_host_memory_then() {
+    for (count, size) in [(8, 8 * MIB), (1024, MIB / 16)] {
+        let one = |number| member(&format!("{number:04}"), DType::U8, &[size]);
+        let members: Vec<_> = (0..count).map(one).collect();
+        let checkpoint = Checkpoint::from_bytes("model", safetensors(&members)).unwrap();
+        let options = Options::new().device(tensorferry::PlatformId::CPU).budget(4 * MIB);
+        let device = tensorferry::open(options.spill_dir(std::env::temp_dir())).wait().unwrap();
+        let mut done = 0;
+        let loading = checkpoint.load_with_progress(&device, |now| {
+            assert!(now.done - std::mem::replace(&mut done, now.done) <= 24 * MIB);
+            // A copy that is slow is paused midway, with its own block.
+            if now.done.is_multiple_of(size) {
+                device.set_host_budget(0).wait().unwrap();
+                device.set_host_budget(64 * MIB).wait().unwrap();
+            }
+        });
+        assert_eq!(loading.wait().unwrap().len(), count);
+    }
+}
+
+#[test]
 fn progress_rises_in_steps_from_nothing_to_all() {
     for checkpoint in large().1 {
         let device = cpu(64 * MIB);

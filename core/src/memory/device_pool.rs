@@ -14,8 +14,7 @@ use crate::error::{Error, ErrorKind};
 use crate::order::{Fence, Fences, StreamId, Streams};
 use crate::units::{ByteSize, MIB};
 
-/// Tensors of a quarter of this share regions, and so reuse each other's memory. A browser tab has less to spare.
-const LARGEST_SHARED_REGION: u64 = if cfg!(target_family = "wasm") { 64 * MIB } else { 256 * MIB };
+const LARGEST_SHARED_REGION: u64 = 64 * MIB;
 /// How many of the latest freed blocks are searched for one to reuse on the same stream.
 const REUSE_PROBES: usize = 8;
 /// After a refusal, the driver is asked for more only this often.

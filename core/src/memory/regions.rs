@@ -1,5 +1,6 @@
 //! A pool of separate regions: small blocks share one, and a large block has its own.
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -26,7 +27,9 @@ pub(super) struct RegionPool {
     largest_shared: u64,
     /// The same, whatever the budget.
     shared_limit: u64,
-    regions: Slab<Region>,
+    /// Each with the count of `takes` at which it last served one.
+    regions: Slab<(Region, u64)>,
+    takes: u64,
     /// The shared regions, then the dedicated ones.
     lists: [FreeList; 2],
     request: Request,
@@ -57,6 +60,7 @@ impl RegionPool {
             largest_shared: 0,
             shared_limit,
             regions: Slab::new(),
+            takes: 0,
             lists: Default::default(),
             request: Request::default(),
             purpose: Purpose::default(),
@@ -105,26 +109,31 @@ impl RegionPool {
     }
 
     fn idle_regions(&self) -> impl Iterator<Item = (usize, NodeId)> + '_ {
-        self.lists.iter().enumerate().rev().flat_map(|(kind, list)| {
+        self.lists.iter().enumerate().flat_map(|(kind, list)| {
             let large = list.free_at_least(self.smallest_region);
             large.filter(|&id| list[id].is_whole_region()).map(move |id| (kind, id))
         })
     }
 
-    /// Frees idle regions until at most `target` bytes are reserved.
+    /// Frees idle regions until at most `target` bytes are reserved: dedicated ones first, and the longest unused.
     fn shrink_to(&mut self, target: u64, pending: Pending<'_>) -> Option<Fence> {
         let mut held_up = None;
         if self.reserved <= target {
             return None;
         }
         self.forget_freed();
-        for (kind, id) in self.idle_regions().collect::<Vec<_>>() {
+        let mut idle: Vec<_> = self.idle_regions().collect();
+        // By any other order, such as size, the same requests would miss the cache again and again.
+        idle.sort_by_key(|&(kind, id)| {
+            (Reverse(kind), self.regions[self.lists[kind][id].region()].1)
+        });
+        for (kind, id) in idle {
             if let Some(fence) = pending(&self.lists[kind][id].uses) {
                 held_up = held_up.or(Some(fence));
                 continue;
             }
             let node = self.lists[kind].remove_region(id);
-            let region = self.regions.remove(node.region());
+            let (region, _) = self.regions.remove(node.region());
             self.reserved -= region.size();
             self.freeing
                 .extend(self.disposal.as_ref().map(|it| (region.size(), it.drop_soon(region))));
@@ -159,7 +168,7 @@ impl RegionPool {
 
     fn add_region(&mut self, region: Region) {
         let size = region.size();
-        let region = self.regions.insert(region);
+        let region = self.regions.insert((region, self.takes));
         let list = &mut self.lists[usize::from(self.purpose.dedicated)];
         let node = list.add_region(region, size);
         list.give(node, Fences::default());
@@ -184,7 +193,10 @@ impl RegionPool {
         let size = if dedicated { list[node].size } else { size };
         let list = &mut self.lists[usize::from(dedicated)];
         let uses = list.take_from(node, size);
-        let span = self.regions[list[node].region()].span().into_part(list[node].offset, size);
+        self.takes += 1;
+        let (region, last_take) = &mut self.regions[list[node].region()];
+        *last_take = self.takes;
+        let span = region.span().into_part(list[node].offset, size);
         self.taken += size;
         self.peak_taken = self.peak_taken.max(self.taken);
         Some((Block { span, node, dedicated, is_anchored: false }, uses))

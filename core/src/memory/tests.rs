@@ -167,3 +167,23 @@ fn memory_in_use_by_queued_work_keeps_its_fence_and_is_not_released() {
         assert_eq!(pool.take(BUDGET).unwrap().1.iter().collect::<Vec<_>>(), [fence]);
     }
 }
+
+#[test]
+fn the_region_that_was_unused_longest_is_freed_first() {
+    let driver = Driver { pages: Arc::default(), memory: u64::MAX };
+    let mut pool = RegionPool::new(Arc::new(driver), BUDGET, PAGE);
+    let mut is_cached = |pages: u64| {
+        let cached = pool.take(pages * PAGE);
+        let is_cached = cached.is_some();
+        let (block, uses) = cached.unwrap_or_else(|| {
+            assert!(pool.grow(pages * PAGE, BUDGET, &|_| None).is_ok());
+            pool.take(pages * PAGE).unwrap()
+        });
+        pool.give(block, uses);
+        is_cached
+    };
+    assert_eq!(
+        [20, 8, 12, 8, 15, 8, 20].map(&mut is_cached),
+        [false, false, false, true, false, true, false]
+    );
+}

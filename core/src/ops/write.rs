@@ -19,9 +19,14 @@ pub(crate) enum Destination {
     Elsewhere,
 }
 
-/// Takes room in the nearest tier that has some to spare.
-pub(crate) async fn destination(storage: &Storage) -> Destination {
-    if storage.size == 0 || mover::place_if_free(storage).await {
+/// Takes room for blank storage on the device, and says whether that had some to spare.
+pub(crate) async fn place(storage: &Storage) -> bool {
+    storage.size == 0 || mover::place_if_free(storage).await
+}
+
+/// Unless the storage [`is_placed`](place), this takes room on the host if that has some to spare.
+pub(crate) fn destination(storage: &Storage, is_placed: bool) -> Destination {
+    if is_placed {
         return Destination::Device;
     }
     let host = mover::try_allocate_host(&storage.mover, storage.size);
@@ -42,7 +47,7 @@ pub(crate) async fn load(storage: &Storage, to: Destination, input: Input<'_>) -
 
 /// Puts blank storage in the tier that `load` would choose, to be written there in pieces.
 pub(crate) async fn reserve(storage: &Storage) -> Result<()> {
-    match destination(storage).await {
+    match destination(storage, place(storage).await) {
         Destination::Device => Ok(()),
         to => load(storage, to, Backup::Zeros.input()).await,
     }

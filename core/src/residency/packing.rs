@@ -27,8 +27,8 @@ const REPACKING_PACE: u64 = 3;
 #[non_exhaustive]
 pub enum Pack {
     /// Only where that is faster: tensors of 4 MiB or more that shrink by a fifth, on devices with
-    /// [`Capabilities::fast_packing`](crate::Capabilities::fast_packing), for as long as the link is
-    /// the bottleneck or the host is short of memory.
+    /// [`Capabilities::fast_packing`](crate::Capabilities::fast_packing), unless it finds that
+    /// kernels are the bottleneck and the link has time to spare.
     #[default]
     Auto,
     /// Whatever shrinks at all.

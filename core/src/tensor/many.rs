@@ -13,6 +13,8 @@ use crate::{mover, ops};
 
 /// A smaller tensor is loaded in little more time than it takes to wake a task.
 const LEAST_OVERLAPPED: u64 = 4 * MIB;
+/// Tensors that go one by one let other futures run before they exceed so many bytes.
+const PAUSE_EVERY: u64 = 16 * MIB;
 
 impl Device {
     /// Uploads each slice, as [`upload`](Self::upload) does. Small neighbours travel as one transfer,
@@ -82,7 +84,8 @@ impl Device {
             tensors.extend(blanks.map(value).map(Tensor::new));
         };
         let mut filled = 0;
-        let mut found = None;
+        let mut is_placed = None;
+        let mut since_pause = 0;
         while let Some(&(layout, input)) = incoming.get(filled) {
             let blanks = |count| {
                 make_up_to(&mut tensors, filled + count);
@@ -101,39 +104,50 @@ impl Device {
                 let storage = tensors[filled].0.storage();
                 let next = overlaps.then(|| tensors[filled + 1].clone());
                 match are_loaded {
-                    true => found = load_and_look_ahead(storage, found.take(), input, next).await?,
+                    true => {
+                        is_placed = load_and_look_ahead(storage, is_placed, input, next).await?
+                    }
                     false => ops::write(storage, 0, storage.size, input).await?,
                 }
             }
-            let was_long = count > 0 || !self.mover().link.is_small(layout.size());
-            if was_long && filled + count.max(1) < incoming.len() {
+            filled += count.max(1);
+            since_pause += layout.size();
+            if let Some((next, _)) = incoming.get(filled)
+                && (count > 0 || since_pause + next.size() > PAUSE_EVERY)
+            {
+                since_pause = 0;
                 self.mover().link.pause(stall).await;
             }
-            filled += count.max(1);
         }
         Ok(tensors)
     }
 }
 
-/// Loads `storage`, to the destination that was `found` for it if there is one. Meanwhile a task finds that of the
-/// `next` tensor, since getting fresh memory from the driver can take as long as filling it.
+/// Loads `storage`, of which it may be known whether it `is_placed`. Meanwhile a task places the `next` tensor, since
+/// getting fresh memory from the driver can take as long as filling it. This returns how that went.
 async fn load_and_look_ahead(
     storage: &Storage,
-    found: Option<Destination>,
+    is_placed: Option<bool>,
     input: Input<'_>,
     next: Option<Tensor>,
-) -> Result<Option<Destination>> {
-    let to = match found {
-        Some(to) => to,
-        None => ops::destination(storage).await,
+) -> Result<Option<bool>> {
+    let is_placed = match is_placed {
+        Some(known) => known,
+        None => ops::place(storage).await,
     };
+    let to = ops::destination(storage, is_placed);
     // One that has yet to make room would have to compete with the next.
     let next = next.filter(|_| !matches!(to, Destination::Elsewhere));
-    let find = |next: Tensor| async move { Ok(ops::destination(next.0.storage()).await) };
-    let finding = next.map(|next| storage.mover.tasks.spawn(find(next)));
+    let place = |next: Tensor| async move {
+        let is_placed = ops::place(next.0.storage()).await;
+        // Host memory waits in the pool's cache, where it is in nobody's way if the load is not polled again.
+        drop(ops::destination(next.0.storage(), is_placed));
+        Ok(is_placed)
+    };
+    let placing = next.map(|next| storage.mover.tasks.spawn(place(next)));
     let loaded = ops::load(storage, to, input).await;
-    match finding {
-        Some(finding) => loaded.and(finding.await).map(Some),
+    match placing {
+        Some(placing) => loaded.and(placing.await).map(Some),
         None => loaded.map(|()| None),
     }
 }
