@@ -35,7 +35,7 @@ pub(super) async fn load(
     Ok(tensors)
 }
 
-/// Loads neighbours as a group, unless they are large and need a buffer.
+/// Loads small neighbours as a group, and each large one by itself.
 async fn load_in_order(
     device: &Device,
     entries: &[Entry],
@@ -89,12 +89,12 @@ fn goes_in_pieces(entry: &Entry) -> bool {
     }
 }
 
-/// Each is one entry, or has none that is widened and at most a piece of bytes that need a buffer.
+/// Each is one entry, or has at most a piece of bytes and none that is widened.
 fn groups(mut entries: &[Entry]) -> impl Iterator<Item = &[Entry]> {
     std::iter::from_fn(move || {
         let mut size = 0;
         let fitting = entries.iter().take_while(|entry| {
-            size += if let Content::Direct(_) = entry.content { 0 } else { entry.byte_len() };
+            size += entry.byte_len();
             size <= PIECE && !goes_in_pieces(entry) && entry.before_widening().is_none()
         });
         let count = fitting.count().max(1);

@@ -114,7 +114,6 @@ async fn a_source_that_fails_fails_its_batch_and_leaves_nothing(subject: &Subjec
     Ok(())
 }
 
-/// Each one's memory is found while the one before it is copied.
 async fn large_loads_fill_the_tiers_in_order_or_leave_nothing(subject: &Subject) -> Verdict {
     const SIZE: u64 = 6 * MIB;
     let device = subject.open_with(Options::new().budget(2 * SIZE).host_budget(3 * SIZE)).await?;

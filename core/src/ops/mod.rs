@@ -17,4 +17,4 @@ pub(crate) use read::{read, swap_in, swap_out, to_host};
 pub(crate) use select::{Source, read_selected, selected_to_host, write_selected};
 pub(crate) use strided::Scratch;
 pub(crate) use unified::{advise, settle};
-pub(crate) use write::{Destination, destination, load, place, reserve, write};
+pub(crate) use write::{load, reserve, write};

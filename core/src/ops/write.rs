@@ -11,46 +11,29 @@ use crate::mover::{self, Storage};
 use crate::residency::{Access, Backup, Occasion, Purpose};
 use crate::transfer::{Input, Link, ReadAt, Target, UploadProgress};
 
-/// Where blank storage is to be loaded.
-pub(crate) enum Destination {
-    Device,
-    Host(Arc<HostBlock>),
-    /// Neither has room to spare.
-    Elsewhere,
-}
-
-/// Takes room for blank storage on the device, and says whether that had some to spare.
-pub(crate) async fn place(storage: &Storage) -> bool {
-    storage.size == 0 || mover::place_if_free(storage).await
-}
-
-/// Unless the storage [`is_placed`](place), this takes room on the host if that has some to spare.
-pub(crate) fn destination(storage: &Storage, is_placed: bool) -> Destination {
-    if is_placed {
-        return Destination::Device;
+/// Fills blank storage, in the nearest tier that has room for it without an eviction.
+pub(crate) async fn load(storage: &Storage, input: Input<'_>) -> Result<()> {
+    match storage.size == 0 || mover::place_if_free(storage).await {
+        true => write(storage, 0, storage.size, input).await,
+        false => store_off_device(storage, input).await,
     }
-    let host = mover::try_allocate_host(&storage.mover, storage.size);
-    host.map_or(Destination::Elsewhere, Destination::Host)
-}
-
-/// Fills blank storage. This evicts nothing from the device.
-pub(crate) async fn load(storage: &Storage, to: Destination, input: Input<'_>) -> Result<()> {
-    let mover = &storage.mover;
-    let host = match to {
-        Destination::Device => return write(storage, 0, storage.size, input).await,
-        Destination::Host(host) => Some(host),
-        Destination::Elsewhere if mover.spill.is_some() => None,
-        Destination::Elsewhere => Some(mover::allocate_host(mover, storage.size).await??),
-    };
-    store(storage, host, input).await
 }
 
 /// Puts blank storage in the tier that `load` would choose, to be written there in pieces.
 pub(crate) async fn reserve(storage: &Storage) -> Result<()> {
-    match destination(storage, place(storage).await) {
-        Destination::Device => Ok(()),
-        to => load(storage, to, Backup::Zeros.input()).await,
+    match storage.size == 0 || mover::place_if_free(storage).await {
+        true => Ok(()),
+        false => store_off_device(storage, Backup::Zeros.input()).await,
     }
+}
+
+async fn store_off_device(storage: &Storage, input: Input<'_>) -> Result<()> {
+    let mover = &storage.mover;
+    let host = match mover::try_allocate_host(mover, storage.size) {
+        None if mover.spill.is_none() => Some(mover::allocate_host(mover, storage.size).await??),
+        host => host,
+    };
+    store(storage, host, input).await
 }
 
 /// Makes `input` the value, in `host` or else on the disk.

@@ -65,8 +65,7 @@ impl Device {
         let layout = Layout::new(dtype, shape);
         self.lazily(async move {
             let value = Value::blank(device, layout?);
-            let to = ops::destination(value.storage(), ops::place(value.storage()).await);
-            ops::load(value.storage(), to, Input::source(&source)).await?;
+            ops::load(value.storage(), Input::source(&source)).await?;
             Ok(Tensor::new(value))
         })
     }

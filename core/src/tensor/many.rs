@@ -4,17 +4,10 @@ use super::{HostSlice, HostTensor, Tensor, Value};
 use crate::device::Device;
 use crate::error::Result;
 use crate::mover::Storage;
-use crate::ops::Destination;
 use crate::order::Completion;
 use crate::shape::{DType, IntoShape, Layout};
 use crate::transfer::{Input, ReadAt};
-use crate::units::MIB;
 use crate::{mover, ops};
-
-/// A smaller tensor is loaded in little more time than it takes to wake a task.
-const LEAST_OVERLAPPED: u64 = 4 * MIB;
-/// Tensors that go one by one let other futures run before they exceed so many bytes.
-const PAUSE_EVERY: u64 = 16 * MIB;
 
 impl Device {
     /// Uploads each slice, as [`upload`](Self::upload) does. Small neighbours travel as one transfer,
@@ -84,9 +77,7 @@ impl Device {
             tensors.extend(blanks.map(value).map(Tensor::new));
         };
         let mut filled = 0;
-        let mut is_placed = None;
-        let mut since_pause = 0;
-        while let Some(&(layout, input)) = incoming.get(filled) {
+        while let Some(&(_, input)) = incoming.get(filled) {
             let blanks = |count| {
                 make_up_to(&mut tensors, filled + count);
                 tensors[filled..][..count].iter().map(|tensor| tensor.0.storage().key).collect()
@@ -94,60 +85,17 @@ impl Device {
             let (count, stall) =
                 mover::upload_batch(self.mover(), &incoming[filled..], are_loaded, blanks)?;
             if count == 0 {
-                let is_large = |at| {
-                    incoming
-                        .get(at)
-                        .is_some_and(|(it, _): &(&Layout, _)| it.size() >= LEAST_OVERLAPPED)
-                };
-                let overlaps = are_loaded && is_large(filled) && is_large(filled + 1);
-                make_up_to(&mut tensors, filled + 1 + usize::from(overlaps));
+                make_up_to(&mut tensors, filled + 1);
                 let storage = tensors[filled].0.storage();
-                let next = overlaps.then(|| tensors[filled + 1].clone());
                 match are_loaded {
-                    true => {
-                        is_placed = load_and_look_ahead(storage, is_placed, input, next).await?
-                    }
+                    true => ops::load(storage, input).await?,
                     false => ops::write(storage, 0, storage.size, input).await?,
                 }
-            }
-            filled += count.max(1);
-            since_pause += layout.size();
-            if let Some((next, _)) = incoming.get(filled)
-                && (count > 0 || since_pause + next.size() > PAUSE_EVERY)
-            {
-                since_pause = 0;
+            } else if filled + count < incoming.len() {
                 self.mover().link.pause(stall).await;
             }
+            filled += count.max(1);
         }
         Ok(tensors)
-    }
-}
-
-/// Loads `storage`, of which it may be known whether it `is_placed`. Meanwhile a task places the `next` tensor, since
-/// getting fresh memory from the driver can take as long as filling it. This returns how that went.
-async fn load_and_look_ahead(
-    storage: &Storage,
-    is_placed: Option<bool>,
-    input: Input<'_>,
-    next: Option<Tensor>,
-) -> Result<Option<bool>> {
-    let is_placed = match is_placed {
-        Some(known) => known,
-        None => ops::place(storage).await,
-    };
-    let to = ops::destination(storage, is_placed);
-    // One that has yet to make room would have to compete with the next.
-    let next = next.filter(|_| !matches!(to, Destination::Elsewhere));
-    let place = |next: Tensor| async move {
-        let is_placed = ops::place(next.0.storage()).await;
-        // Host memory waits in the pool's cache, where it is in nobody's way if the load is not polled again.
-        drop(ops::destination(next.0.storage(), is_placed));
-        Ok(is_placed)
-    };
-    let placing = next.map(|next| storage.mover.tasks.spawn(place(next)));
-    let loaded = ops::load(storage, to, input).await;
-    match placing {
-        Some(placing) => loaded.and(placing.await).map(Some),
-        None => loaded.map(|()| None),
     }
 }

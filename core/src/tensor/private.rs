@@ -52,7 +52,7 @@ pub async fn reserve(device: &Device, dtype: DType, shape: impl IntoShape) -> Re
 /// As [`reserve`], if the device has room for it now.
 pub async fn reserve_if_free(device: &Device, dtype: DType, shape: &Shape) -> Option<TensorMut> {
     let value = Value::blank(device.clone(), Layout::of(dtype, shape.clone()));
-    let is_placed = ops::place(value.storage()).await;
+    let is_placed = value.layout.size() == 0 || mover::place_if_free(value.storage()).await;
     is_placed.then(|| TensorMut(Tensor::new(value)))
 }
 
