@@ -115,6 +115,8 @@ def draw(groups: list[Group], title: str) -> Figure:
         bbox_to_anchor=(0, 1),
         ncols=len(legend),
         borderaxespad=0,
+        columnspacing=1.2,
+        handlelength=1.2,
         frameon=False,
     )
     return figure
