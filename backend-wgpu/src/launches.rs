@@ -137,7 +137,7 @@ fn encode(context: &Context, dispatches: &[(Dispatch, usize)]) -> wgpu::CommandE
         pass.dispatch_workgroups(*x, *y, *z);
     }
     drop(pass);
-    if let Some(buffer) = context.scalars.get().filter(|_| !uniform.is_empty()) {
+    if let Some(buffer) = dispatches.iter().find_map(|(dispatch, _)| dispatch.uniform.as_ref()) {
         context.queue.write_buffer(buffer, 0, &uniform);
     }
     encoder

@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
 
 use tensorferry_core::__private::outcome_of;
-use tensorferry_core::backend::{Argument, Program, Signal};
+use tensorferry_core::backend::{Argument, HAS_THREADS, Program, Signal};
 use tensorferry_core::{Error, ErrorKind, Result};
-use wgpu::{BindGroupEntry, BufferBindingType, BufferUsages};
+use wgpu::{BindGroupEntry, Buffer, BufferBindingType, BufferUsages};
 
 use crate::Source;
 use crate::bindings::{Aside, Bindings};
@@ -23,6 +23,8 @@ pub(crate) struct Dispatch {
     pub bind_group: wgpu::BindGroup,
     pub grid: [u32; 3],
     pub scalars: Vec<u8>,
+    /// Where those go. All launches of a batch that have one have the same.
+    pub uniform: Option<Buffer>,
     /// Only a browser needs any, and there a launch is alone in its batch.
     pub asides: Vec<Aside>,
     /// The compiler's verdict, if that comes late.
@@ -44,6 +46,7 @@ pub(crate) struct WgpuProgram {
     /// For when the pool has put an input in the same buffer as an output. A buffer cannot be bound
     /// both ways at once, so here the inputs are `read_write` too. The code still only reads them.
     all_writable: OnceLock<Result<Pipeline>>,
+    uniform: Option<Buffer>,
 }
 
 impl WgpuProgram {
@@ -56,26 +59,15 @@ impl WgpuProgram {
                 "it binds {count} tensors, above the device's limit of {limit}"
             )));
         }
-        if let Some(uniform) =
-            reflection.uniform.as_ref().filter(|it| it.size > SCALARS_ROOM as u64)
-        {
-            let size = uniform.size;
-            return Err(refusal(format!(
-                "its uniform has {size} bytes, above the limit of {SCALARS_ROOM}"
-            )));
-        }
+        let uniform = reflection.uniform.as_ref().map(|it| uniform(&context, it)).transpose()?;
         let as_written = pipeline(&context, &reflection, &source.entry, false)?;
-        if reflection.uniform.is_some() && context.scalars.get().is_none() {
-            let usage = BufferUsages::UNIFORM | BufferUsages::COPY_DST;
-            let make = || Ok(create_buffer(&context, SCALARS_ROOM as u64, usage));
-            drop(context.scalars.set(context.catching(make)?.0));
-        }
         Ok(Self {
             context,
             reflection,
             entry: source.entry.clone(),
             as_written,
             all_writable: OnceLock::new(),
+            uniform,
         })
     }
 
@@ -107,7 +99,7 @@ impl WgpuProgram {
         };
         let mut entries: Vec<_> = bindings.entries().collect();
         let mut scalars = Vec::new();
-        if let Some((binding, buffer)) = self.reflection.uniform.as_ref().zip(context.scalars.get())
+        if let Some((binding, buffer)) = self.reflection.uniform.as_ref().zip(self.uniform.as_ref())
         {
             scalars = binding.contents(arguments);
             let size = wgpu::BufferSize::new(scalars.len() as u64);
@@ -116,8 +108,33 @@ impl WgpuProgram {
             entries.push(BindGroupEntry { binding: binding.index, resource });
         }
         let bind_group = context.bind_group(&pipeline.layout, &entries);
-        let compiled = pipeline.verdict.clone();
-        Ok(Dispatch { pipeline: pipeline.raw.clone(), bind_group, grid, scalars, asides, compiled })
+        Ok(Dispatch {
+            pipeline: pipeline.raw.clone(),
+            bind_group,
+            grid,
+            scalars,
+            uniform: self.uniform.clone(),
+            asides,
+            compiled: pipeline.verdict.clone(),
+        })
+    }
+}
+
+/// The buffer for a kernel's scalars. Kernels share one that holds a whole batch's, except in a browser: that
+/// has no batches, and a late refusal of the buffer would fail them all for good.
+fn uniform(context: &Context, binding: &UniformBinding) -> Result<Buffer> {
+    let size = binding.len();
+    let make = |size: usize| {
+        let usage = BufferUsages::UNIFORM | BufferUsages::COPY_DST;
+        context.catching(|| Ok(create_buffer(context, size as u64, usage))).map(|(made, _)| made)
+    };
+    match context.scalars.get() {
+        _ if size > SCALARS_ROOM => {
+            Err(refusal(format!("its uniform has {size} bytes, above the limit of {SCALARS_ROOM}")))
+        }
+        _ if !HAS_THREADS => make(size),
+        Some(shared) => Ok(shared.clone()),
+        None => make(SCALARS_ROOM).map(|made| context.scalars.get_or_init(|| made).clone()),
     }
 }
 
