@@ -21,7 +21,7 @@ const LARGEST_BLOCK: u64 = 64 * MIB;
 /// Where each tensor lies.
 struct FlatLayout(Vec<Range<u64>>);
 
-/// What a range of a row has of one tensor.
+/// What a range of a layout has of one tensor.
 struct Part {
     tensor: usize,
     bytes: Range<u64>,
@@ -38,7 +38,7 @@ impl FlatLayout {
         Self(sizes.scan(0, place).collect())
     }
 
-    /// Where this tensor starts, or else the row ends.
+    /// Where this tensor starts, or else the last one ends.
     fn start_of(&self, tensor: usize) -> u64 {
         self.0[..tensor].last().map_or(0, |before| before.end.next_multiple_of(PIECE_ALIGNMENT))
     }
@@ -69,20 +69,20 @@ impl Channel {
         let with_rank =
             all.iter().enumerate().flat_map(|(of, it)| it.live().map(move |it| (of, it)));
         let tensors: Vec<_> = with_rank.collect();
-        let row = FlatLayout::of(tensors.iter().map(|(_, tensor)| tensor.byte_len()));
-        let start = |rank| row.start_of(tensors.partition_point(|&(of, _)| of < rank));
+        let layout = FlatLayout::of(tensors.iter().map(|(_, tensor)| tensor.byte_len()));
+        let start = |rank| layout.start_of(tensors.partition_point(|&(of, _)| of < rank));
         let shares: Vec<_> = (0..all.len()).map(|rank| start(rank)..start(rank + 1)).collect();
         let targets = tensors.iter().map(|&(of, like)| {
             (of != rank).then(|| self.reserve(like.dtype(), like.shape())).transpose()
         });
         let fill = |range, block: &mut TensorMut| {
-            row.parts(range).try_for_each(|part| {
+            layout.parts(range).try_for_each(|part| {
                 let bytes = as_bytes(tensors[part.tensor].1)?.view_rows(part.bytes)?;
                 copy_bytes(&bytes, block, part.at).wait()
             })
         };
         let mut taken =
-            self.share(&row, &shares, terms.piece, targets.collect(), fill)?.into_iter();
+            self.share(&layout, &shares, terms.piece, targets.collect(), fill)?.into_iter();
         let whole = |(of, it): (_, Message)| if of == rank { it } else { it.with_live(&mut taken) };
         Ok(all.into_iter().enumerate().map(whole).collect())
     }
@@ -98,13 +98,14 @@ impl Channel {
         );
         let terms = self.begin(Peers::All, &call, fingerprint.map(|_| None))?;
 
-        let row = FlatLayout::of(entries.iter().map(Entry::byte_len));
-        let total = row.start_of(entries.len());
+        let layout = FlatLayout::of(entries.iter().map(Entry::byte_len));
+        let total = layout.start_of(entries.len());
         let each = total.div_ceil(self.size.into()).next_multiple_of(PIECE_ALIGNMENT);
         let start = |rank: u32| total.min(u64::from(rank) * each);
         let shares: Vec<_> = (0..self.size).map(|rank| start(rank)..start(rank + 1)).collect();
         let share = shares[self.rank as usize].clone();
-        let own = row.parts(share.clone()).map(|part| bytes_of(&entries[part.tensor], part.bytes));
+        let own =
+            layout.parts(share.clone()).map(|part| bytes_of(&entries[part.tensor], part.bytes));
         let own = own.collect::<Result<Vec<_>>>();
         let own = own.map(|own| Share::new(Entry::read_ahead(&own, self.device())));
         let fill = |range: Range<u64>, block: &mut TensorMut| {
@@ -116,14 +117,14 @@ impl Channel {
             target.set_name(entry.name());
             Ok(Some(target))
         });
-        let tensors = self.share(&row, &shares, terms.piece, targets.collect(), fill)?;
+        let tensors = self.share(&layout, &shares, terms.piece, targets.collect(), fill)?;
         Ok(checkpoint.by_name(&tensors, &places))
     }
 
     /// Fills the targets. `fill` writes a range of this rank's share to the start of a block.
     fn share(
         &self,
-        row: &FlatLayout,
+        layout: &FlatLayout,
         shares: &[Range<u64>],
         piece: u64,
         targets: Result<Vec<Option<TensorMut>>>,
@@ -149,7 +150,7 @@ impl Channel {
             drop(own);
             step = read(round + 1).and_then(|next| {
                 for (start, share) in (0..).step_by(block as usize).zip(shares) {
-                    for Part { tensor, bytes, at } in row.parts(of_round(share, round)) {
+                    for Part { tensor, bytes, at } in layout.parts(of_round(share, round)) {
                         let Some(target) = &mut targets[tensor] else { continue };
                         let arrived = start + at..start + at + (bytes.end - bytes.start);
                         place(&all.view_rows(arrived)?, target, bytes.start, &mut buffer)?;
@@ -173,15 +174,15 @@ fn bytes_of(entry: &Entry, bytes: Range<u64>) -> Result<Entry> {
     entry.reshape([count])?.slice(0, element(bytes.start)..element(bytes.end))
 }
 
-/// What this rank reads of a checkpoint, as a row of its own.
+/// What this rank reads of a checkpoint, laid end to end.
 struct Share {
     entries: Vec<Entry>,
-    row: FlatLayout,
+    layout: FlatLayout,
 }
 
 impl Share {
     fn new(entries: Vec<Entry>) -> Self {
-        Self { row: FlatLayout::of(entries.iter().map(Entry::byte_len)), entries }
+        Self { layout: FlatLayout::of(entries.iter().map(Entry::byte_len)), entries }
     }
 
     fn write(&self, range: Range<u64>, block: &mut TensorMut) -> Result<()> {
@@ -192,7 +193,7 @@ impl Share {
                 .wait();
         }
         let mut bytes = Vec::new();
-        for part in self.row.parts(range) {
+        for part in self.layout.parts(range) {
             bytes.resize((part.bytes.end - part.bytes.start) as usize, 0);
             self.entries[part.tensor].read_bytes(part.bytes.start, &mut bytes).wait()?;
             block.write_bytes(part.at, &bytes).wait()?;
@@ -211,7 +212,9 @@ impl ReadAt for Block<'_> {
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let start = self.start + offset;
         let mut filled = 0;
-        for Part { tensor, bytes, at } in self.share.row.parts(start..start + buffer.len() as u64) {
+        for Part { tensor, bytes, at } in
+            self.share.layout.parts(start..start + buffer.len() as u64)
+        {
             buffer[filled..at as usize].fill(0);
             filled = (at + bytes.end - bytes.start) as usize;
             self.share.entries[tensor].read_at(bytes.start, &mut buffer[at as usize..filled])?;

@@ -79,6 +79,9 @@ def test_a_checkpoint_is_saved_loaded_attached_and_cut(device, tmp_path):
     np.testing.assert_array_equal(part.numpy(), array[:, 1::2].T.astype("f2"), strict=True)
     with pytest.raises(KeyError, match="no tensor"):
         file["b"]
+    for step in (0, -1):
+        with pytest.raises(ValueError, match=f"at least 1, not {step}"):
+            file["a"].slice(1, 1, 6, step)
 
 
 def test_a_trace_names_a_tensor(device, tmp_path):
